@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.22)
+project(sluice VERSION 0.1.0 LANGUAGES C CXX)
+
+option(SLUICE_CUDA "Build the CUDA back end" OFF)
+option(SLUICE_TESTS "Build the tests and the kernel benchmarks" OFF)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+if(SLUICE_TESTS)
+  enable_testing()
+endif()
+
+foreach(layer IN LISTS SLUICE_LAYERS)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+
+if(SLUICE_TESTS)
+  foreach(folder support ${SLUICE_LAYERS})
+    if(EXISTS ${PROJECT_SOURCE_DIR}/tests/${folder}/CMakeLists.txt)
+      add_subdirectory(tests/${folder})
+    endif()
+  endforeach()
+  if(EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+    add_subdirectory(bench)
+  endif()
+endif()

@@ -1,0 +1,1 @@
+sluice_layer(base SOURCES log.cpp system.cpp thread_pool.cpp units.cpp PUBLIC deps::fmt Threads::Threads)

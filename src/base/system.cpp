@@ -1,0 +1,100 @@
+#include "base/system.h"
+
+#include <sched.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Empty where the file is missing or says "max".
+std::optional<int64_t> read_number(const fs::path& file) {
+  int64_t value = 0;
+  if (std::ifstream(file) >> value) return value;
+  return std::nullopt;
+}
+
+// The number that follows `key` at the start of a line.
+std::optional<int64_t> read_field(const fs::path& file, std::string_view key) {
+  std::ifstream in(file);
+  for (std::string line; std::getline(in, line);) {
+    std::istringstream words(line);
+    std::string name;
+    int64_t value = 0;
+    if (words >> name >> value && name == key) return value;
+  }
+  return std::nullopt;
+}
+
+// This process's cgroup (version 2) and its ancestors, any of which may set a limit.
+std::vector<fs::path> cgroup_folders(const fs::path& root) {
+  std::vector<fs::path> folders{root / "sys/fs/cgroup"};
+  std::ifstream in(root / "proc/self/cgroup");
+  for (std::string line; std::getline(in, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (const fs::path& part : fs::path(line.substr(4))) folders.push_back(folders.back() / part);
+  }
+  return folders;
+}
+
+struct MemoryFiles {
+  const char* limit;
+  const char* usage;
+  const char* inactive_cache;
+  const char* active_cache;
+};
+
+std::optional<int64_t> memory_left(const fs::path& folder, const MemoryFiles& files) {
+  const auto limit = read_number(folder / files.limit);
+  if (!limit) return std::nullopt;
+  const fs::path stat = folder / "memory.stat";
+  const int64_t reclaimable =
+      read_field(stat, files.inactive_cache).value_or(0) + read_field(stat, files.active_cache).value_or(0);
+  const int64_t held = std::max<int64_t>(read_number(folder / files.usage).value_or(0) - reclaimable, 0);
+  return std::max<int64_t>(*limit - held, 0);
+}
+
+}  // namespace
+
+int usable_cores(const fs::path& root) {
+  cpu_set_t allowed;
+  int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : get_nprocs();
+  const auto apply_quota = [&](int64_t quota, int64_t period) {
+    if (quota > 0 && period > 0) cores = std::min(cores, ceil_div(quota, period));
+  };
+  for (const fs::path& folder : cgroup_folders(root)) {
+    int64_t quota = 0;
+    int64_t period = 0;
+    if (std::ifstream(folder / "cpu.max") >> quota >> period) apply_quota(quota, period);
+  }
+  const fs::path version1 = root / "sys/fs/cgroup/cpu";
+  apply_quota(read_number(version1 / "cpu.cfs_quota_us").value_or(0),
+              read_number(version1 / "cpu.cfs_period_us").value_or(0));
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+uint64_t available_host_memory(const fs::path& root) {
+  const auto kibibytes = read_field(root / "proc/meminfo", "MemAvailable:");
+  int64_t bytes = kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  constexpr MemoryFiles kVersion2{"memory.max", "memory.current", "inactive_file", "active_file"};
+  constexpr MemoryFiles kVersion1{"memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file",
+                                  "total_active_file"};
+  for (const fs::path& folder : cgroup_folders(root)) {
+    bytes = std::min(bytes, memory_left(folder, kVersion2).value_or(bytes));
+  }
+  return std::min(bytes, memory_left(root / "sys/fs/cgroup/memory", kVersion1).value_or(bytes));
+}
+
+}  // namespace sluice

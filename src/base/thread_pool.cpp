@@ -1,0 +1,70 @@
+#include "base/thread_pool.h"
+
+#include <chrono>
+#include <utility>
+
+namespace sluice {
+namespace {
+
+constexpr std::chrono::microseconds kSpinTime{100};
+
+// Returns the new value.
+template <typename T>
+T await_change(const std::atomic<T>& value, T old) {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  while (value.load() == old) {
+    if (std::chrono::steady_clock::now() > deadline) value.wait(old);
+  }
+  return value.load();
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) {
+  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+}
+
+ThreadPool::~ThreadPool() {
+  stopping_ = true;
+  ++generation_;
+  generation_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::for_each(int64_t count, const Task& task) {
+  if (count <= 1 || workers_.empty()) {
+    for (int64_t index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  task_ = &task;
+  count_ = static_cast<int32_t>(count);
+  unfinished_ = count_;
+  unclaimed_ = count_;
+  ++generation_;
+  generation_.notify_all();
+  take_tasks(0);
+  // This waits for tasks, not for workers, so a worker that the system never scheduled holds nothing up.
+  for (int32_t left = unfinished_; left != 0;) left = await_change(unfinished_, left);
+  if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::serve(int thread) {
+  for (uint32_t seen = 0; !stopping_;) {
+    seen = await_change(generation_, seen);
+    take_tasks(thread);
+  }
+}
+
+void ThreadPool::take_tasks(int thread) {
+  // A claim keeps its loop open, so task_ and count_ are read only after one. Late workers push the counter below zero.
+  for (int32_t left = unclaimed_--; left > 0; left = unclaimed_--) {
+    try {
+      if (!failed_) (*task_)(count_ - left, thread);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+    if (--unfinished_ == 0) unfinished_.notify_one();
+  }
+}
+
+}  // namespace sluice

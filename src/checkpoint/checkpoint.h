@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/architecture.h"
+#include "checkpoint/config.h"
+
+namespace sluice {
+
+enum class Dtype { kBf16, kF16, kF32, kF8E4m3, kU8, kOther };
+
+// A tensor as it is stored: row-major and little-endian. It lives as long as its Checkpoint.
+class Tensor {
+ public:
+  virtual ~Tensor() = default;
+  virtual const std::string& name() const = 0;
+  virtual Dtype dtype() const = 0;
+  virtual uint64_t bytes() const = 0;
+  // Fills `out` from byte `offset` on. Any number of threads may read at once.
+  virtual void read(uint64_t offset, std::span<std::byte> out) const = 0;
+};
+
+// A linear module of `rows` outputs and `columns` inputs.
+//   kBf16    codes BF16 [rows, columns]
+//   kMxfp8   codes E4M3 [rows, columns], scales E8M0 [rows, columns / 32]
+//   kNvfp4   codes E2M1 [rows, columns / 2], scales E4M3 [rows, columns / 16], and one global scale
+struct StoredLinear {
+  WeightFormat format = WeightFormat::kBf16;
+  int rows = 0;
+  int columns = 0;
+  const Tensor* codes = nullptr;
+  const Tensor* scales = nullptr;
+  const Tensor* global_scale = nullptr;
+};
+
+// What the sums of a module's products are multiplied by: 1 / global scale for kNvfp4, otherwise 1. Reads the file.
+float read_output_scale(const StoredLinear& linear);
+
+// The values of a BF16 or F32 tensor.
+std::vector<float> read_floats(const Tensor& tensor);
+
+// Gate and up have one format.
+struct StoredMlp {
+  StoredLinear gate, up, down;
+};
+
+struct StoredLayer {
+  const Tensor* input_norm = nullptr;
+  const Tensor* post_attention_norm = nullptr;
+  const Tensor* query_norm = nullptr;
+  const Tensor* key_norm = nullptr;
+  StoredLinear query, key, value, output;
+
+  // With sparse attention only.
+  const Tensor* index_query_norm = nullptr;
+  const Tensor* index_key_norm = nullptr;
+  StoredLinear index_query, index_key;
+
+  StoredMlp mlp;  // the dense MLP, or the shared expert
+
+  // With experts only. All of a layer's experts have the same formats.
+  const Tensor* router = nullptr;       // F32 or BF16 [experts, hidden]
+  const Tensor* router_bias = nullptr;  // [experts]
+  std::vector<StoredMlp> experts;
+};
+
+struct StoredModel {
+  const Tensor* embedding = nullptr;  // BF16 [vocabulary, hidden]
+  const Tensor* final_norm = nullptr;
+  StoredLinear head;
+  std::vector<StoredLayer> layers;
+};
+
+// A model whose config and tensor headers have been read and checked against each other. No weight has been read.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+  virtual const std::string& name() const = 0;  // the default served name
+  virtual bool has_random_weights() const = 0;
+  virtual const ModelConfig& config() const = 0;
+  virtual const GenerationDefaults& generation_defaults() const = 0;
+  virtual const StoredModel& weights() const = 0;
+  // The text of a file beside the weights, such as "tokenizer.json", less any byte-order mark.
+  virtual std::optional<std::string> read_file(const std::string& file_name) const = 0;
+};
+
+// `model` is a folder, or "synthetic:tiny", "synthetic:slice" or "synthetic:full", whose random weights are made as
+// they are read.
+std::unique_ptr<Checkpoint> open_checkpoint(const std::string& model);
+
+}  // namespace sluice

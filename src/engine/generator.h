@@ -1,0 +1,76 @@
+#pragma once
+
+// The whole boundary between the APIs and the engine: tokens in, tokens out.
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace sluice {
+
+struct SamplingParams {
+  float temperature = 1;  // 0 takes the likeliest token
+  int top_k = 0;          // 0 keeps every token
+  float top_p = 1;
+  float min_p = 0;
+  uint64_t seed = 0;
+};
+
+struct GenerationRequest {
+  std::vector<TokenId> prompt;
+  SamplingParams sampling;
+  int max_tokens = 0;                // 0 only reads the prompt; cut down to what the window leaves
+  std::vector<TokenId> stop_tokens;  // the one that ends a reply is delivered as its last token
+  // Set to get log-probabilities and ranks, with this many of the likeliest tokens (at most kMaxTopLogprobs).
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;
+};
+
+// Log-probabilities are the model's own, before temperature and filters. The likeliest token has rank 1.
+struct TokenScore {
+  TokenId id = 0;
+  float logprob = 0;
+  int rank = 0;
+};
+
+struct ScoredToken {
+  TokenScore token;             // only `id` is set unless log-probabilities were asked for
+  std::vector<TokenScore> top;  // likeliest first
+};
+
+enum class FinishReason { kStop, kLength, kCancelled, kError };
+
+// What a request has gained since its last update.
+struct GenerationUpdate {
+  std::vector<ScoredToken> prompt_scores;  // for prompt tokens 1, 2, ...; all of them come in the first update
+  std::vector<ScoredToken> tokens;
+  std::optional<FinishReason> finish;  // set in the last update, which every accepted request gets
+  std::string error;                   // with kError
+};
+
+using RequestId = uint64_t;
+
+// Every method may be called from any thread.
+class Generator {
+ public:
+  // Runs on the engine's thread, so it must return at once and must not throw. It may call cancel().
+  using Listener = std::function<void(GenerationUpdate)>;
+
+  virtual ~Generator() = default;
+
+  // Throws InvalidInput for an empty prompt, an id outside the vocabulary, or a prompt that leaves no room to reply.
+  virtual RequestId submit(GenerationRequest request, Listener listener) = 0;
+  // Does nothing if the request has ended.
+  virtual void cancel(RequestId id) = 0;
+
+  virtual int window() const = 0;  // the most tokens in a prompt and its reply together
+  virtual int vocabulary() const = 0;
+  // Set once the device has failed; from then on every request ends with this error.
+  virtual std::optional<std::string> fault() const = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "base/progress.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/generator.h"
+
+namespace sluice {
+
+enum class DeviceChoice { kAuto, kCpu, kCuda };
+
+inline constexpr int kMaxSequences = 256;
+inline constexpr int kMaxBatchedTokens = 65536;
+
+struct EngineOptions {
+  DeviceChoice device = DeviceChoice::kAuto;
+  std::optional<int> max_model_len;           // default: the largest window that fits
+  int max_num_seqs = 32;                      // 1 to kMaxSequences
+  std::optional<int> max_num_batched_tokens;  // 1 to kMaxBatchedTokens; default: 8,192 on a GPU and 512 on the CPU
+  std::optional<int> threads;                 // default: every usable core
+  std::optional<int> tokens_with_text;        // ids from here up are never sampled
+};
+
+// Chooses the device, logs the memory plan, loads the weights and starts the engine's thread. Destroying the result
+// cancels what is in flight. `checkpoint` must outlive it.
+std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const EngineOptions& options,
+                                        const Progress& progress);
+
+}  // namespace sluice
