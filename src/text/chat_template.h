@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+#include "text/conversation.h"
+#include "text/tokenizer.h"
+
+namespace sluice {
+
+// A checkpoint's Jinja chat template, rendered as transformers' apply_chat_template renders it.
+// Every method may be called from any thread.
+class ChatTemplate {
+ public:
+  // Takes the texts of chat_template.jinja and tokenizer_config.json; either is empty where there is no such file. The
+  // config supplies variables such as `eos_token`, and the template too if `source` is empty.
+  // Throws Error if neither holds a template, or if it does not parse.
+  explicit ChatTemplate(std::string_view source, std::string_view tokenizer_config_json = {});
+  ChatTemplate(ChatTemplate&&) noexcept;
+  ChatTemplate& operator=(ChatTemplate&&) noexcept;
+  ~ChatTemplate();
+
+  // Throws InvalidInput if the conversation holds malformed JSON, or the template fails on it or refuses it.
+  std::string render(const Conversation& conversation) const;
+
+  // The tokens of render(), except that a turn or media marker that the conversation quotes stays plain text.
+  std::vector<TokenId> encode(const Conversation& conversation, const Tokenizer& tokenizer) const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<const Impl> impl_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,51 @@
+#pragma once
+
+// What every API's request is turned into before it becomes a prompt. Free-form values are kept as JSON text, which
+// preserves the client's key order. All strings are UTF-8.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace sluice {
+
+// kRoot outranks kSystem and kDeveloper, which MiniMax's templates treat alike.
+enum class Role { kRoot, kSystem, kDeveloper, kUser, kAssistant, kTool };
+
+struct ContentPart {
+  std::string text;
+};
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments_json = "{}";  // an object
+};
+
+struct Message {
+  Role role = Role::kUser;
+  std::vector<ContentPart> content;  // joined with nothing between
+
+  // kAssistant. Where `reasoning` is unset, MiniMax's templates look for it in the content, before a closing marker.
+  std::optional<std::string> reasoning;
+  std::vector<ToolCall> tool_calls;
+
+  std::string tool_call_id;  // kTool: the call that this answers
+
+  // An object of further keys for the template to read, such as `name`, or `current_date` on a root message.
+  std::string extra_json = "{}";
+};
+
+struct Tool {
+  std::string function_json;  // an object: name, description, parameters
+};
+
+struct Conversation {
+  std::vector<Message> messages;
+  std::vector<Tool> tools;
+  bool add_generation_prompt = true;
+  // An object of variables for the template, such as `thinking_mode` and `reasoning_effort`.
+  std::string variables_json = "{}";
+};
+
+}  // namespace sluice

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>  // whoever uses a Json includes <nlohmann/json.hpp>, which is slow to compile
+#include <string>
+#include <string_view>
+
+namespace sluice {
+
+// Keeps keys in the order they were written, which the model sees.
+using Json = nlohmann::ordered_json;
+
+// Code that walks a value recurses, and finding a key takes time in proportion to the size of its object.
+inline constexpr int kMaxJsonDepth = 128;
+inline constexpr int kMaxJsonKeys = 10'000;  // in one object
+
+// The one way to parse JSON that a client sent. Throws InvalidInput for `field` if the text is malformed, is not UTF-8
+// or passes a limit. A byte order mark is skipped; of a repeated key, the first position and the last value are kept.
+Json parse_json(std::string_view text, const std::string& field);
+
+}  // namespace sluice

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+#include "text/stop_strings.h"
+#include "text/tokenizer.h"
+#include "text/utf8.h"
+
+namespace sluice {
+
+struct ReplyEvent {
+  enum class Kind { kReasoning, kContent };
+
+  Kind kind = Kind::kContent;
+  std::string text;  // never empty, and always whole characters
+
+  bool operator==(const ReplyEvent&) const = default;
+};
+
+// Turns one reply's tokens into events. It takes a token at a time, so the result cannot depend on how the engine
+// grouped them into steps. The end-of-turn token has no text; every other token is printed, special or not.
+// The tokenizer must outlive the parser.
+class ReplyParser {
+ public:
+  // Parts reasoning from content. Stop strings are looked for in the content only.
+  static ReplyParser for_chat(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
+                              std::vector<std::string> stop_strings);
+  // Everything is content, markers included.
+  static ReplyParser for_completion(const Tokenizer& tokenizer, std::vector<std::string> stop_strings);
+
+  // Both append to `events`, extending the last event if it is of the same kind. After a stop string they do nothing.
+  void push(TokenId token, std::vector<ReplyEvent>& events);
+  // Call once the reply has ended, for whatever reason: releases the text that was held back.
+  void finish(std::vector<ReplyEvent>& events);
+
+  // Set by the push() or finish() that completes a stop string; the caller then cancels the request.
+  const std::optional<std::string>& stop_string() const { return stops_.found(); }
+  // The tokens so far that hold some of the reasoning's text. Markers do not count. Final after finish().
+  int reasoning_tokens() const { return reasoning_tokens_; }
+
+ private:
+  enum class State {
+    kUndecided,    // the reply may open with either marker
+    kAfterCloser,  // the prompt ended with the closer, which the reply may repeat
+    kReasoning,
+    kContent,
+  };
+
+  ReplyParser(const Tokenizer& tokenizer, State state, std::vector<std::string> stop_strings);
+
+  void advance(bool at_end, std::vector<ReplyEvent>& events);
+  void read_opening(bool at_end);
+  void read_reasoning(bool at_end, std::vector<ReplyEvent>& events);
+  void read_content(bool at_end, std::vector<ReplyEvent>& events);
+  int consume(size_t bytes);
+
+  const Tokenizer* tokenizer_;
+  std::optional<TokenId> end_of_turn_;
+  State state_;
+  std::string pending_;                 // bytes whose meaning is not yet known
+  std::vector<size_t> pending_starts_;  // where in them each token begins that has not been counted
+  Utf8Stream characters_;
+  StopStrings stops_;
+  int reasoning_tokens_ = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sluice {
+
+// Passes text on up to the first stop string, holding back only what may yet turn out to begin one. The stop string
+// that is completed first wins (the longest, if several are), so it does not matter how the text is cut up.
+class StopStrings {
+ public:
+  // Empty strings are ignored.
+  explicit StopStrings(std::vector<std::string> stops);
+
+  // Returns the text that is now known to come before any stop string.
+  std::string push(std::string_view text);
+  // Returns what was held back.
+  std::string finish();
+
+  const std::optional<std::string>& found() const { return found_; }
+
+ private:
+  // Knuth-Morris-Pratt, so that a long stop string costs no more for each byte than a short one.
+  struct Matcher {
+    std::string stop;
+    std::vector<size_t> border;  // [n]: the longest proper suffix of the first n bytes that is also a prefix
+    size_t matched = 0;
+
+    void advance(char byte);
+  };
+
+  std::vector<Matcher> matchers_;  // longest first
+  std::string held_;
+  std::optional<std::string> found_;
+};
+
+}  // namespace sluice
