@@ -1,0 +1,12 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+namespace sluice {
+
+// Each adds a subcommand whose callback does the work. A command fails by throwing: main prints the message.
+void add_serve_command(CLI::App& app);
+void add_synth_command(CLI::App& app);
+void add_bench_command(CLI::App& app);
+
+}  // namespace sluice

@@ -1,0 +1,62 @@
+#include "cli/engine_flags.h"
+
+#include <fmt/format.h>
+
+#include <charconv>
+#include <map>
+
+namespace sluice {
+namespace {
+
+constexpr int kMaxWindow = 1 << 24;
+constexpr int kMaxThreads = 1024;
+
+}  // namespace
+
+CLI::Validator whole_number(int least, int most) {
+  const auto check = [least, most](std::string& text) -> std::string {
+    int value = 0;
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data(), end, value);
+    if (parsed.ec != std::errc() || parsed.ptr != end || value < least || value > most) {
+      return fmt::format("expected a whole number from {} to {}, not '{}'", least, most, text);
+    }
+    text = std::to_string(value);
+    return {};
+  };
+  return {check, ""};
+}
+
+void add_engine_flags(CLI::App& command, EngineOptions& options) {
+  static const std::map<std::string, DeviceChoice> kDevices = {
+      {"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}};
+  command
+      .add_option_function<std::string>(
+          "--device",
+          [&options](const std::string& name) {
+            if (!kDevices.contains(name)) {
+              throw CLI::ValidationError("--device", fmt::format("expected auto, cpu or cuda, not '{}'", name));
+            }
+            options.device = kDevices.at(name);
+          },
+          "auto (the default), cpu or cuda")
+      ->type_name("DEVICE");
+
+  const auto add_count = [&command](const std::string& flag, auto& target, int least, int most,
+                                    const std::string& help) {
+    command
+        .add_option_function<int>(
+            flag, [&target](int value) { target = value; }, help)
+        ->transform(whole_number(least, most))
+        ->type_name("N");
+  };
+  add_count("--max-model-len", options.max_model_len, 2, kMaxWindow,
+            "Most tokens in a prompt and its reply (default: as many as fit)");
+  add_count("--max-num-seqs", options.max_num_seqs, 1, kMaxSequences,
+            fmt::format("Most requests that run at once (default: {})", options.max_num_seqs));
+  add_count("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens,
+            "Most prompt tokens in one step (default: 8192 on a GPU, 512 on the CPU)");
+  add_count("--threads", options.threads, 1, kMaxThreads, "CPU threads (default: every usable core)");
+}
+
+}  // namespace sluice

@@ -1,0 +1,13 @@
+#pragma once
+
+namespace sluice {
+
+// From now on SIGINT and SIGTERM ask for an orderly stop. A second SIGINT ends the process at once.
+void catch_stop_signals();
+
+// Throws Interrupted if a stop was asked for.
+void throw_if_stopped();
+
+void wait_for_stop_signal();
+
+}  // namespace sluice
