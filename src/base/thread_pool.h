@@ -23,7 +23,8 @@ class ThreadPool {
   int size() const { return static_cast<int>(workers_.size()) + 1; }
 
   // Calls `task` for each index below `count` (under 2^31), with `thread` below size(), and returns when all are done.
-  // If a task throws, those not yet started are skipped and the first exception is thrown here. One loop runs at a time.
+  // If a task throws, those not yet started are skipped and the first exception is thrown here. One loop runs at a
+  // time.
   void for_each(int64_t count, const Task& task);
 
  private:

@@ -1,0 +1,5 @@
+sluice_layer(device SOURCES cpu_device.cpp USES base)
+if(SLUICE_CUDA)
+  target_sources(sluice_device PRIVATE cuda_device.cpp)
+  target_link_libraries(sluice_device PUBLIC CUDA::cudart_static)
+endif()

@@ -1,0 +1,45 @@
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "base/system.h"
+#include "base/units.h"
+#include "device/device.h"
+
+namespace sluice {
+namespace {
+
+constexpr uint64_t kHugePageBytes = 2 * kMiB;
+
+class CpuDevice final : public Device {
+ public:
+  std::string name() const override { return "CPU"; }
+  bool is_gpu() const override { return false; }
+  uint64_t free_bytes() const override { return available_host_memory(); }
+
+  Buffer allocate(uint64_t bytes) override {
+    const uint64_t alignment = bytes >= kHugePageBytes ? kHugePageBytes : 256;
+    const uint64_t padded = round_up(bytes + 1, alignment);
+    auto* memory = static_cast<std::byte*>(std::aligned_alloc(alignment, padded));
+    if (memory == nullptr) fail("cannot allocate {} of host memory", format_bytes(bytes));
+    if (alignment == kHugePageBytes) madvise(memory, padded, MADV_HUGEPAGE);
+    return {memory, [](std::byte* owned) { std::free(owned); }};
+  }
+
+  Buffer allocate_staging(uint64_t bytes) override { return allocate(bytes); }
+  void copy(void* to, const void* from, uint64_t bytes) override { copy_now(to, from, bytes); }
+  void copy_now(void* to, const void* from, uint64_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  void synchronize() override {}
+  Replay record(std::function<void()> work) override { return work; }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu_device() { return std::make_unique<CpuDevice>(); }
+
+}  // namespace sluice

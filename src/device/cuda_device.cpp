@@ -1,0 +1,78 @@
+#include "device/cuda_device.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/units.h"
+
+namespace sluice {
+
+void check_cuda(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) fail("CUDA failed to {}: {}", action, cudaGetErrorString(status));
+}
+
+CudaDevice::CudaDevice() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess) fail("no CUDA device: {}", cudaGetErrorString(status));
+  check_cuda(cudaGetDeviceProperties(&properties_, 0), "describe the GPU");
+  if (architecture() < 80) fail("no CUDA device: {} is sm_{}, and the kernels need sm_80", name(), architecture());
+  check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
+}
+
+CudaDevice::~CudaDevice() { cudaStreamDestroy(stream_); }
+
+uint64_t CudaDevice::free_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  check_cuda(cudaMemGetInfo(&free, &total), "report free memory");
+  return free;
+}
+
+Buffer CudaDevice::allocate(uint64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, std::max<uint64_t>(bytes, 1));
+  if (status != cudaSuccess) {
+    fail("cannot allocate {} on {}: {}", format_bytes(bytes), name(), cudaGetErrorString(status));
+  }
+  return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFree(owned); }};
+}
+
+Buffer CudaDevice::allocate_staging(uint64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMallocHost(&memory, std::max<uint64_t>(bytes, 1));
+  if (status != cudaSuccess) fail("cannot pin {} of host memory: {}", format_bytes(bytes), cudaGetErrorString(status));
+  return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFreeHost(owned); }};
+}
+
+void CudaDevice::copy(void* to, const void* from, uint64_t bytes) {
+  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "queue a copy");
+}
+
+void CudaDevice::copy_now(void* to, const void* from, uint64_t bytes) {
+  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "start a copy");
+  check_cuda(cudaStreamSynchronize(cudaStreamPerThread), "finish a copy");
+}
+
+void CudaDevice::synchronize() { check_cuda(cudaStreamSynchronize(stream_), "finish its work"); }
+
+Replay CudaDevice::record(std::function<void()> work) {
+  cudaGraph_t graph = nullptr;
+  check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "start recording a graph");
+  try {
+    work();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream_, &graph), "record a graph");
+  cudaGraphExec_t instance = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&instance, graph);
+  cudaGraphDestroy(graph);
+  check_cuda(status, "prepare a graph");
+  return [owned = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy), stream = stream_] {
+    check_cuda(cudaGraphLaunch(owned.get(), stream), "launch a graph");
+  };
+}
+
+}  // namespace sluice

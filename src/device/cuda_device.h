@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "device/device.h"
+
+namespace sluice {
+
+// Throws an Error that says what was being done.
+void check_cuda(cudaError_t status, const char* action);
+
+// The first visible GPU. The constructor throws an Error that says why there is none to use.
+class CudaDevice final : public Device {
+ public:
+  CudaDevice();
+  ~CudaDevice() override;
+  CudaDevice(const CudaDevice&) = delete;
+  CudaDevice& operator=(const CudaDevice&) = delete;
+
+  std::string name() const override { return properties_.name; }
+  bool is_gpu() const override { return true; }
+  uint64_t free_bytes() const override;
+  Buffer allocate(uint64_t bytes) override;
+  Buffer allocate_staging(uint64_t bytes) override;
+  void copy(void* to, const void* from, uint64_t bytes) override;
+  void copy_now(void* to, const void* from, uint64_t bytes) override;
+  void synchronize() override;
+  Replay record(std::function<void()> work) override;
+
+  cudaStream_t stream() const { return stream_; }
+  int multiprocessors() const { return properties_.multiProcessorCount; }
+  int architecture() const { return properties_.major * 10 + properties_.minor; }
+
+ private:
+  cudaDeviceProp properties_{};
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace sluice

@@ -1,0 +1,11 @@
+sluice_layer(ops SOURCES pack.cpp USES base device)
+set_source_files_properties(pack.cpp PROPERTIES COMPILE_OPTIONS -O3)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cpu/sources.cmake)
+  include(cpu/sources.cmake)
+endif()
+if(SLUICE_CUDA)
+  include(cuda/sources.cmake)
+else()
+  target_sources(sluice_ops PRIVATE no_cuda.cpp)
+endif()

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ops/kv_layout.h"
+#include "ops/rows.h"
+
+namespace sluice {
+
+// Causal attention over the cache, which already holds the batch's own rows. Query head n reads KV head n / 16, at the
+// positions up to its own in that head's selected blocks, under one softmax of q * k / sqrt(128). Scores and sums are
+// fp32, and the probabilities are rounded to bf16 before they meet the values. Work is split only at absolute positions
+// and merged in ascending order.
+struct AttentionArgs {
+  Rows rows;
+  const Bf16* queries = nullptr;  // [rows][query_stride], starting with [query heads][kHeadWidth]
+  int query_stride = 0;
+  KvLayer cache;
+  const int32_t* selection = nullptr;  // [rows][kv_heads][kept_blocks] from select_blocks, or null for every block
+  int kept_blocks = 0;
+  Bf16* out = nullptr;  // [rows][query heads][kHeadWidth]
+};
+
+}  // namespace sluice

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <memory>
+
+#include "device/device.h"
+#include "ops/add_norm.h"
+#include "ops/attention.h"
+#include "ops/expert_mlp.h"
+#include "ops/gather.h"
+#include "ops/linear.h"
+#include "ops/prepare_heads.h"
+#include "ops/route.h"
+#include "ops/sample.h"
+#include "ops/select_blocks.h"
+
+namespace sluice {
+
+// The largest calls that a back end must have scratch memory for.
+struct OpLimits {
+  int prompt_rows = 0;
+  int reply_rows = 0;  // also the most rows sampled at once
+  int hidden_width = 0;
+  int widest_input = 0;  // of any linear operation
+  int expert_width = 0;
+  int experts = 0;
+  int picks_per_row = 0;
+  int kv_heads = 0;
+  int max_blocks = 0;
+  int vocabulary = 0;
+};
+
+// The operations, on one device. Each header above states one's arithmetic. Pointers are to the device's memory and
+// aligned to 16 bytes where they hold rows; outputs overlap nothing; there is at least one row. A call is queued on the
+// device, and never waits for it.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual Device& device() = 0;
+  virtual std::string description() const = 0;  // for the start-up log
+
+  virtual uint64_t scratch_bytes(const OpLimits& limits) const = 0;
+  // Allocates that scratch, in place of any earlier. It must come before the first operation.
+  virtual void reserve(const OpLimits& limits) = 0;
+
+  virtual void gather(const GatherArgs& args) = 0;
+  virtual void add_norm(const AddNormArgs& args) = 0;
+  virtual void linear(const LinearArgs& args) = 0;
+  virtual void prepare_heads(const PrepareHeadsArgs& args) = 0;
+  virtual void select_blocks(const SelectBlocksArgs& args) = 0;
+  virtual void attention(const AttentionArgs& args) = 0;
+  virtual void route(const RouteArgs& args) = 0;
+  virtual void expert_mlp(const ExpertMlpArgs& args) = 0;
+  virtual void sample(const SampleArgs& args) = 0;
+};
+
+// Its results are the same for any number of threads and any SIMD width.
+std::unique_ptr<Backend> open_cpu_backend(int threads);
+
+// Throws an Error that starts "no CUDA device" and says why, where this build or this machine cannot run CUDA.
+std::unique_ptr<Backend> open_cuda_backend();
+
+}  // namespace sluice

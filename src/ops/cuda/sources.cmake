@@ -1,0 +1,1 @@
+target_sources(sluice_ops PRIVATE no_cuda.cpp)

@@ -1,0 +1,77 @@
+#pragma once
+
+// The routed experts: out[r][i] = bf16(down * bf16(swiglu(gate * input[r], up * input[r]))) for the expert picks[r][i].
+//
+// Prompt rows, and experts in other formats than NVFP4, are computed as the linear operation computes prompt rows.
+// Reply rows of NVFP4 experts give the same bits on every back end, so an expert may run wherever it sits. Each of
+// their two products is, for one output:
+//
+//   1. Each block of 16 inputs becomes integers and a step, by BlockQuantizer.
+//   2. The block's dot product with twice the E2M1 values is an exact integer, below 2^22.
+//   3. Block b adds float(dot) * (weight scale * step) to accumulator b mod 16: a multiply, then an add, from 0, in
+//      ascending order of b.
+//   4. The accumulators fold by halves: a[i] += a[i + 8], then a[i] += a[i + 4], and so on.
+//   5. a[0] is multiplied by the output scale.
+
+#include <cstdint>
+
+#include "ops/exact_math.h"
+#include "ops/matrix.h"
+#include "ops/rows.h"
+
+namespace sluice {
+
+inline constexpr int kExpertAccumulators = 16;
+
+// Scales a block by the power of two that puts its largest magnitude in [2^13, 2^14). Inputs within 2^6 of that one
+// are kept exactly, and the integers split into two signed bytes. A block that is not finite gets a NaN step.
+class BlockQuantizer {
+ public:
+  // `largest` is the greatest of the inputs' bits & 0x7FFF.
+  SLUICE_HOST_DEVICE explicit BlockQuantizer(uint32_t largest)
+      : exponent_(largest >> 7 < kLowestExponent ? kLowestExponent : largest >> 7) {}
+
+  SLUICE_HOST_DEVICE int32_t integer(Bf16 input) const {
+    if (exponent_ == 255) return 0;
+    const float shifted = to_float(input) * float_from_bits((267 - exponent_) << 23) + kRoundingShift;
+    return static_cast<int32_t>(float_bits(shifted) - float_bits(kRoundingShift));
+  }
+
+  // Half of what one integer stands for, since the weights are doubled.
+  SLUICE_HOST_DEVICE float step() const {
+    return float_from_bits(exponent_ == 255 ? 0x7FC00000 : (exponent_ - 14) << 23);
+  }
+
+ private:
+  static constexpr uint32_t kLowestExponent = 32;  // keeps scale * step a normal number
+  uint32_t exponent_;
+};
+
+// An expert is one piece of memory: its gated matrix, then its down matrix.
+struct ExpertShape {
+  MatrixShape gate_up;
+  MatrixShape down;
+
+  constexpr int hidden_width() const { return down.rows; }
+  constexpr int inner_width() const { return down.columns; }
+  constexpr size_t down_offset() const { return gate_up.bytes(); }
+  constexpr size_t bytes() const { return gate_up.bytes() + down.bytes(); }
+  constexpr bool is_nvfp4() const {
+    return gate_up.format == WeightFormat::kNvfp4 && down.format == WeightFormat::kNvfp4;
+  }
+};
+
+struct ExpertMlpArgs {
+  RowKind kind = RowKind::kReply;
+  int rows = 0;
+  const Bf16* input = nullptr;     // [rows][hidden width]
+  const int32_t* picks = nullptr;  // [rows][picks_per_row]
+  int picks_per_row = 0;
+  const std::byte* const* slots = nullptr;  // [experts]: where each expert is now
+  int experts = 0;
+  ExpertShape shape;
+  Swiglu swiglu;
+  Bf16* out = nullptr;  // [rows][picks_per_row][hidden width]
+};
+
+}  // namespace sluice

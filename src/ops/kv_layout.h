@@ -1,0 +1,41 @@
+#pragma once
+
+// The paged cache. A page holds one attention block of one sequence, for all layers. A layer's part of it is a list of
+// planes, each [kBlockTokens][kHeadWidth]: the keys of each KV head, the values of each KV head, and, if the layer is
+// sparse, the index keys. Positions that have not been written hold anything, NaNs included, and must not reach a sum.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/architecture.h"
+#include "base/numeric.h"
+
+namespace sluice {
+
+enum class CacheFormat { kBf16 };
+
+constexpr size_t plane_bytes(CacheFormat /*format*/) { return sizeof(Bf16) * kBlockTokens * kHeadWidth; }
+
+// One layer's view of the cache.
+struct KvLayer {
+  CacheFormat format = CacheFormat::kBf16;
+  int kv_heads = 0;
+  std::byte* first_page = nullptr;  // this layer's part of page 0
+  size_t page_bytes = 0;
+  const int32_t* page_table = nullptr;  // [sequence][max_blocks]
+  int max_blocks = 0;
+
+  SLUICE_HOST_DEVICE std::byte* plane(int sequence, int block, int index) const {
+    const auto page = static_cast<size_t>(page_table[static_cast<size_t>(sequence) * max_blocks + block]);
+    return first_page + page * page_bytes + index * plane_bytes(format);
+  }
+  SLUICE_HOST_DEVICE std::byte* keys(int sequence, int block, int head) const { return plane(sequence, block, head); }
+  SLUICE_HOST_DEVICE std::byte* values(int sequence, int block, int head) const {
+    return plane(sequence, block, kv_heads + head);
+  }
+  SLUICE_HOST_DEVICE std::byte* index_keys(int sequence, int block) const {
+    return plane(sequence, block, 2 * kv_heads);
+  }
+};
+
+}  // namespace sluice

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "ops/matrix.h"
+
+namespace sluice {
+
+// Rows of a linear module as a checkpoint stores them, row-major.
+struct StoredRows {
+  const std::byte* codes = nullptr;
+  const std::byte* scales = nullptr;
+  float output_scale = 1;
+};
+
+constexpr size_t stored_code_bytes(WeightFormat format, int columns) {
+  return static_cast<size_t>(columns) * tile_code_bytes(format) / (kStripRows * kTileColumns);
+}
+constexpr size_t stored_scale_bytes(WeightFormat format, int columns) {
+  return static_cast<size_t>(columns) * tile_scale_bytes(format) / (kStripRows * kTileColumns);
+}
+
+// Writes a whole matrix of `shape`, shape.bytes() long, from `shape.rows` stored rows.
+void pack_matrix(const MatrixShape& shape, const StoredRows& rows, std::byte* out);
+// The same for a gated matrix, from `shape.rows / 2` rows of each.
+void pack_gated_matrix(const MatrixShape& shape, const StoredRows& gate, const StoredRows& up, std::byte* out);
+
+// Each describes the first stored value that is not a number or that the kernels cannot decode exactly.
+std::optional<std::string_view> find_bad_code(WeightFormat format, std::span<const std::byte> codes);
+std::optional<std::string_view> find_bad_scale(WeightFormat format, std::span<const std::byte> scales);
+
+}  // namespace sluice

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+
+#include "ops/kv_layout.h"
+#include "ops/rows.h"
+
+namespace sluice {
+
+// Where each kind of head starts in a row of the joined projections, counted in heads.
+struct HeadLayout {
+  int kv_heads = 0;
+  bool indexed = false;
+
+  constexpr int first_key() const { return kv_heads * kQueriesPerKvHead; }  // the queries start at 0
+  constexpr int first_value() const { return first_key() + kv_heads; }
+  constexpr int first_index_query() const { return first_value() + kv_heads; }
+  constexpr int index_key() const { return first_index_query() + kv_heads; }
+  constexpr int heads() const { return indexed ? index_key() + 1 : first_index_query(); }
+  constexpr int width() const { return heads() * kHeadWidth; }
+};
+
+// Norms each head but the values (as add_norm does), rotates it, and rounds once. Queries and index queries are
+// rewritten in place; keys, values and index keys go to the cache at the row's position. For i below 32, with the angle
+// formed in fp32 as position * frequencies[i], and c and s its cosine and sine times the amplitude:
+//
+//   y[i] = x[i] * c - x[i + 32] * s        y[i + 32] = x[i + 32] * c + x[i] * s
+struct PrepareHeadsArgs {
+  Rows rows;
+  HeadLayout layout;
+  Bf16* projections = nullptr;  // [rows][layout.width()]
+  // Each is [kHeadWidth], as stored: without the 1.
+  const float* query_norm = nullptr;
+  const float* key_norm = nullptr;
+  const float* index_query_norm = nullptr;
+  const float* index_key_norm = nullptr;
+  float epsilon = 0;
+  std::array<float, kRotaryWidth / 2> frequencies{};
+  float amplitude = 1;
+  KvLayer cache;
+};
+
+}  // namespace sluice

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops/exact_math.h"
+
+namespace sluice {
+
+// The router's fp32 weights are held as three bf16 terms that add up to them exactly, so its logits come from the
+// ordinary linear operation with nothing lost. Row 3e + i of that matrix is term i of expert e, largest first.
+inline constexpr int kRouterTerms = 3;
+
+SLUICE_HOST_DEVICE float router_score(const float* terms) { return exact_sigmoid(terms[0] + (terms[1] + terms[2])); }
+
+// Picks each row's first experts by ranking_key(router_score + bias), best first. A pick's weight is
+// scale * (its score / (the picks' scores added in order + 1e-20)).
+struct RouteArgs {
+  int rows = 0;
+  const float* logit_terms = nullptr;  // [rows][logit_stride], starting with [experts][kRouterTerms]
+  int logit_stride = 0;
+  const float* bias = nullptr;  // [experts]
+  int experts = 0;
+  int picks_per_row = 0;
+  float scale = 0;
+  int32_t* picks = nullptr;       // [rows][picks_per_row]
+  float* pick_weights = nullptr;  // [rows][picks_per_row]
+};
+
+inline constexpr float kRouteSumGuard = 1e-20F;
+
+}  // namespace sluice
