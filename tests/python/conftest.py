@@ -1,0 +1,140 @@
+"""Fixtures shared by the Python tests: the built programs, the published files, devices and running servers."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+START_TIMEOUT_S = 180
+REQUEST_TIMEOUT_S = 600
+NO_CUDA = re.compile(r"no (usable )?CUDA (device|driver)|without CUDA", re.IGNORECASE)
+
+# The servers are on loopback, which a proxy could not reach.
+for variable in ("no_proxy", "NO_PROXY"):
+    os.environ[variable] = "127.0.0.1," + os.environ.get(variable, "")
+
+
+class ServerExitedError(Exception):
+    """The server stopped before it was ready. The message is its log."""
+
+
+class Server:
+    """A `sluice serve` process on a free loopback port. Entering waits until it is healthy, and leaving stops it."""
+
+    def __init__(self, command, log_path):
+        self.log_path = log_path
+        self.url = None
+        with log_path.open("wb") as log:
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+
+    def __enter__(self):
+        try:
+            self._wait_until_healthy()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def post(self, path, body):
+        """Sends JSON and returns the JSON answer. Any status but 200 fails the test."""
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        try:
+            with urllib.request.urlopen(request, timeout=REQUEST_TIMEOUT_S) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            pytest.fail(f"{path} answered {error.code}: {error.read().decode(errors='replace')}\n{self.log}")
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(30)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+            pytest.fail(f"the server ignored SIGTERM:\n{self.log}")
+
+    def _wait_until_healthy(self):
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while time.monotonic() < deadline:
+            if self.process.poll() is not None:
+                raise ServerExitedError(self.log)
+            if found := re.search(r"listening on (http://127\.0\.0\.1:\d+)\D", self.log):
+                self.url = found[1]
+                with contextlib.suppress(OSError), urllib.request.urlopen(self.url + "/health", timeout=5):
+                    return
+            time.sleep(0.05)
+        pytest.fail(f"the server was not healthy after {START_TIMEOUT_S} s:\n{self.log}")
+
+
+@pytest.fixture(scope="session")
+def bin_dir():
+    return Path(os.environ.get("SLUICE_BIN_DIR", ROOT / "build/bin")).resolve()
+
+
+@pytest.fixture(scope="session")
+def sluice(bin_dir):
+    return bin_dir / "sluice"
+
+
+@pytest.fixture(scope="session")
+def real_dir():
+    """The folder of MiniMax's published configs, templates and tokenizer."""
+    folder = Path(os.environ.get("SLUICE_REAL_DIR", ROOT / "../shared/real")).resolve()
+    if not folder.is_dir():
+        pytest.skip("MiniMax's published files are not in SLUICE_REAL_DIR")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def synth(sluice, tmp_path_factory):
+    """`synth(*flags)` writes a new random checkpoint and returns its folder."""
+
+    def write(*flags):
+        folder = tmp_path_factory.mktemp("checkpoint") / "model"
+        result = subprocess.run([sluice, "synth", folder, *map(str, flags)], capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def serve(sluice, tmp_path_factory):
+    """`with serve(folder, *flags) as server:` runs a Server."""
+
+    def start(*arguments):
+        command = [sluice, "serve", *map(str, arguments), "--port", "0"]
+        return Server(command, tmp_path_factory.mktemp("server") / "log")
+
+    return start
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request, serve):
+    """The value for --device. Only a missing GPU or CUDA build skips; any other failure to start is an error."""
+    if request.param == "cuda":
+        try:
+            with serve("--device", "cuda", "--max-model-len", 1024):
+                pass
+        except ServerExitedError as error:
+            if not NO_CUDA.search(str(error)):
+                raise
+            pytest.skip("needs a CUDA build and a GPU")
+    return request.param
