@@ -26,7 +26,8 @@ class ChatTemplate {
   // Throws InvalidInput if the conversation holds malformed JSON, or the template fails on it or refuses it.
   std::string render(const Conversation& conversation) const;
 
-  // The tokens of render(), except that a turn or media marker that the conversation quotes stays plain text.
+  // The tokens of render(), except that a turn or media marker that the conversation quotes stays plain text: only
+  // one that is written out whole in the template, or in tokenizer_config.json, becomes its token.
   std::vector<TokenId> encode(const Conversation& conversation, const Tokenizer& tokenizer) const;
 
  private:

@@ -2,6 +2,7 @@
 
 // MiniMax's markers. Their ids differ between tokenizers, so they are looked up with Tokenizer::find().
 
+#include <array>
 #include <string_view>
 
 namespace sluice::marker {
@@ -9,5 +10,28 @@ namespace sluice::marker {
 inline constexpr std::string_view kEndOfTurn = "[e~[";
 inline constexpr std::string_view kThinkOpen = "<mm:think>";
 inline constexpr std::string_view kThinkClose = "</mm:think>";
+
+// The markers of turns and media, which only the template may write. Other added tokens match in a client's text too,
+// so that a history has the tokens that the model wrote.
+inline constexpr auto kControl = std::to_array<std::string_view>({
+    "]~!b[",
+    "]~b]",
+    kEndOfTurn,
+    "]!p~[",
+    "]!d~[",
+    "]<]vision pad[>[",
+    "]<]image[>[",
+    "]<]start of image[>[",
+    "]<]end of image[>[",
+    "]<]video[>[",
+    "]<]start of video[>[",
+    "]<]end of video[>[",
+    "]<]frame[>[",
+    "]<]start of frame[>[",
+    "]<]end of frame[>[",
+    "]<]speech[>[",
+    "]<]start of speech[>[",
+    "]<]end of speech[>[",
+});
 
 }  // namespace sluice::marker

@@ -46,27 +46,31 @@ class ReplyParser {
  private:
   enum class State {
     kUndecided,    // the reply may open with either marker
-    kAfterCloser,  // the prompt ended with the closer, which the reply may repeat
+    kAfterOpener,  // the prompt ended with a marker, which the reply may repeat
+    kAfterCloser,
     kReasoning,
     kContent,
   };
 
   ReplyParser(const Tokenizer& tokenizer, State state, std::vector<std::string> stop_strings);
 
+  // Each takes from `pending_` what it can be sure of, and may move on to a later state.
   void advance(bool at_end, std::vector<ReplyEvent>& events);
   void read_opening(bool at_end);
   void read_reasoning(bool at_end, std::vector<ReplyEvent>& events);
   void read_content(bool at_end, std::vector<ReplyEvent>& events);
-  int consume(size_t bytes);
+  void drop_pending(size_t count);
 
   const Tokenizer* tokenizer_;
   std::optional<TokenId> end_of_turn_;
   State state_;
-  std::string pending_;                 // bytes whose meaning is not yet known
-  std::vector<size_t> pending_starts_;  // where in them each token begins that has not been counted
+  std::string pending_;               // bytes whose meaning is not yet known
+  std::vector<int> pending_sources_;  // for each of them, the position of its token in the reply
+  int position_ = 0;
+  int last_reasoning_position_ = -1;
+  int reasoning_tokens_ = 0;
   Utf8Stream characters_;
   StopStrings stops_;
-  int reasoning_tokens_ = 0;
 };
 
 }  // namespace sluice

@@ -1,0 +1,212 @@
+// How a client's text stays text. Before the template is parsed, each turn or media marker in its source is tagged with
+// a byte that UTF-8 never has, so no conversation can hold it. The tag follows the marker through any macro or filter,
+// and is taken out of the result: a marker that had none was quoted, or pieced together from a client's strings.
+// The engine's own record of which text came from input is lost in `tojson` and `split`, and for object keys.
+
+#include "text/chat_template.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/fail.h"
+#include "text/jinja_template.h"
+#include "text/json.h"
+#include "text/markers.h"
+#include "text/utf8.h"
+
+namespace sluice {
+namespace {
+
+constexpr char kTag = '\xFF';
+
+std::string tag_markers(std::string_view text) {
+  std::string tagged;
+  for (; !text.empty(); text.remove_prefix(1)) {
+    if (std::ranges::any_of(marker::kControl, [&](std::string_view marker) { return text.starts_with(marker); })) {
+      tagged += kTag;
+    }
+    tagged += text.front();
+  }
+  return tagged;
+}
+
+struct Prompt {
+  std::string text;
+  std::vector<size_t> markers;  // the offsets of those that the template wrote, ascending
+};
+
+Prompt remove_tags(std::string_view tagged) {
+  Prompt prompt;
+  prompt.text.reserve(tagged.size());
+  for (size_t tag = tagged.find(kTag); tag != std::string_view::npos; tag = tagged.find(kTag)) {
+    prompt.text += tagged.substr(0, tag);
+    prompt.markers.push_back(prompt.text.size());
+    tagged.remove_prefix(tag + 1);
+  }
+  prompt.text += tagged;
+  return prompt;
+}
+
+std::string readable(const Error& error) { return repair_utf8(remove_tags(error.what()).text); }
+
+const std::string& checked_text(const std::string& text, const std::string& field) {
+  if (const auto offset = find_invalid_utf8(text))
+    throw InvalidInput(field, fmt::format("not UTF-8 at byte {}", *offset));
+  return text;
+}
+
+Json parse_object(std::string_view text, const std::string& field) {
+  Json object = parse_json(text, field);
+  if (!object.is_object()) throw InvalidInput(field, fmt::format("must be a JSON object, not {}", object.type_name()));
+  return object;
+}
+
+const char* role_name(Role role) {
+  switch (role) {
+    case Role::kRoot:
+      return "root";
+    case Role::kSystem:
+      return "system";
+    case Role::kDeveloper:
+      return "developer";
+    case Role::kUser:
+      return "user";
+    case Role::kAssistant:
+      return "assistant";
+    case Role::kTool:
+      return "tool";
+  }
+  return "";
+}
+
+Json to_json(const ToolCall& call, const std::string& field) {
+  Json json;
+  json["id"] = checked_text(call.id, field + ".id");
+  json["type"] = "function";
+  json["function"]["name"] = checked_text(call.name, field + ".function.name");
+  json["function"]["arguments"] = parse_object(call.arguments_json, field + ".function.arguments");
+  return json;
+}
+
+// The shape that templates expect: a message of OpenAI's chat API, with the arguments of its calls parsed.
+Json to_json(const Message& message, const std::string& field) {
+  Json json = parse_object(message.extra_json, field);
+  json["role"] = role_name(message.role);
+  std::string content;
+  for (const ContentPart& part : message.content) content += checked_text(part.text, field + ".content");
+  json["content"] = std::move(content);
+  if (message.reasoning) json["reasoning_content"] = checked_text(*message.reasoning, field + ".reasoning_content");
+  if (message.role == Role::kTool) json["tool_call_id"] = checked_text(message.tool_call_id, field + ".tool_call_id");
+
+  Json calls;
+  for (const ToolCall& call : message.tool_calls) {
+    calls.push_back(to_json(call, fmt::format("{}.tool_calls[{}]", field, calls.size())));
+  }
+  if (!calls.empty()) json["tool_calls"] = std::move(calls);
+  return json;
+}
+
+Json to_variables(const Conversation& conversation, const Json& defaults) {
+  Json messages = Json::array();
+  for (const Message& message : conversation.messages) {
+    messages.push_back(to_json(message, fmt::format("messages[{}]", messages.size())));
+  }
+  Json tools;  // none, not an empty list, as in transformers
+  for (const Tool& tool : conversation.tools) {
+    Json json = {{"type", "function"}};
+    json["function"] = parse_object(tool.function_json, fmt::format("tools[{}].function", tools.size()));
+    tools.push_back(std::move(json));
+  }
+
+  Json variables = parse_object(conversation.variables_json, "chat_template_kwargs");
+  variables.insert(defaults.begin(), defaults.end());
+  variables["add_generation_prompt"] = conversation.add_generation_prompt;
+  variables["tools"] = std::move(tools);
+  variables["messages"] = std::move(messages);
+  return variables;
+}
+
+Json parse_config(std::string_view text) {
+  try {
+    return text.empty() ? Json::object() : parse_object(text, "");
+  } catch (const InvalidInput& error) {
+    fail("tokenizer_config.json: {}", error.what());
+  }
+}
+
+// `chat_template` is the source, or a list of named ones.
+std::string source_in(const Json& config) {
+  Json source = config.value("chat_template", Json());
+  if (source.is_array()) {
+    const auto found = std::find_if(source.begin(), source.end(), [](const Json& entry) {
+      return entry.is_object() && entry.value("name", Json()) == "default";
+    });
+    source = found == source.end() ? Json() : found->value("template", Json());
+  }
+  if (!source.is_string()) fail("there is no chat template in chat_template.jinja or tokenizer_config.json");
+  return source.get<std::string>();
+}
+
+Json default_variables(const Json& config) {
+  Json variables = {{"documents", nullptr}};
+  for (const char* name :
+       {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
+    Json token = config.value(name, Json());
+    if (token.is_object()) token = token.value("content", Json());
+    if (token.is_string()) variables[name] = tag_markers(token.get<std::string>());
+  }
+  return variables;
+}
+
+// transformers would put a byte order mark in front of every prompt, which nobody who saved one means.
+JinjaTemplate parse_template(std::string_view source) {
+  if (const auto offset = find_invalid_utf8(source)) fail("the chat template is not UTF-8 at byte {}", *offset);
+  try {
+    return JinjaTemplate(tag_markers(without_bom(source)));
+  } catch (const Error& error) {
+    fail("the chat template does not parse: {}", readable(error));
+  }
+}
+
+}  // namespace
+
+struct ChatTemplate::Impl {
+  Impl(std::string_view source, const Json& config)
+      : jinja(source.empty() ? parse_template(source_in(config)) : parse_template(source)),
+        defaults(default_variables(config)) {}
+
+  Prompt render(const Conversation& conversation) const {
+    const Json variables = to_variables(conversation, defaults);
+    try {
+      return remove_tags(jinja.render(variables));
+    } catch (const Error& error) {
+      throw InvalidInput("messages", fmt::format("the chat template cannot render this: {}", readable(error)));
+    }
+  }
+
+  JinjaTemplate jinja;
+  Json defaults;
+};
+
+ChatTemplate::ChatTemplate(std::string_view source, std::string_view tokenizer_config_json)
+    : impl_(std::make_unique<Impl>(source, parse_config(tokenizer_config_json))) {}
+
+ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
+ChatTemplate& ChatTemplate::operator=(ChatTemplate&&) noexcept = default;
+ChatTemplate::~ChatTemplate() = default;
+
+std::string ChatTemplate::render(const Conversation& conversation) const { return impl_->render(conversation).text; }
+
+std::vector<TokenId> ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
+  const Prompt prompt = impl_->render(conversation);
+  return tokenizer.encode(prompt.text, [&](TokenId id, size_t offset) {
+    const std::string_view token = tokenizer.bytes(id);
+    const auto next = std::ranges::lower_bound(prompt.markers, offset);
+    // A client's text that ends in most of a token must not be completed by the start of the template's marker.
+    if (next != prompt.markers.end() && *next < offset + token.size()) return *next == offset;
+    return std::ranges::find(marker::kControl, token) == marker::kControl.end();
+  });
+}
+
+}  // namespace sluice

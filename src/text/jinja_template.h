@@ -1,0 +1,29 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "text/json.h"
+
+namespace sluice {
+
+// Each value costs the engine time and memory. One that is rendered takes several tokens, so this is more than fits in
+// a window of a million.
+inline constexpr int kMaxTemplateValues = 500'000;
+
+// A Jinja template with transformers' settings, run by llama.cpp's engine. render() may be called from any thread.
+class JinjaTemplate {
+ public:
+  // Throws Error if the source does not parse.
+  explicit JinjaTemplate(const std::string& source);
+  ~JinjaTemplate();
+
+  // `variables` is an object. Throws Error if the template fails or calls raise_exception.
+  std::string render(const Json& variables) const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<const Impl> impl_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,107 @@
+#include "text/json.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "text/utf8.h"
+
+namespace sluice {
+namespace {
+
+// Builds a value from the parser's events. The library's own builder has no limits, and takes time in proportion to
+// the square of an ordered object's size.
+class LimitedBuilder final : public nlohmann::json_sax<Json> {
+ public:
+  explicit LimitedBuilder(const std::string& field) : field_(field), open_(1) {}
+
+  Json take_result() { return std::move(open_.front().values.front()); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(number_integer_t value) override { return add(value); }
+  bool number_unsigned(number_unsigned_t value) override { return add(value); }
+  bool number_float(number_float_t value, const std::string& /*text*/) override { return add(value); }
+  bool string(std::string& value) override { return add(std::move(value)); }
+  bool binary(binary_t& value) override { return add(std::move(value)); }
+
+  bool start_array(size_t /*size*/) override { return open(); }
+  bool end_array() override { return add(close().values); }
+
+  bool start_object(size_t /*size*/) override { return open(); }
+  bool key(std::string& name) override {
+    Container& object = open_.back();
+    object.next = object.positions.try_emplace(std::move(name), object.values.size()).first->second;
+    if (object.positions.size() > kMaxJsonKeys) refuse(fmt::format("an object has over {} keys", kMaxJsonKeys));
+    return true;
+  }
+  bool end_object() override {
+    Container object = close();
+    std::vector<const std::string*> names(object.values.size());
+    for (const auto& [name, position] : object.positions) names[position] = &name;
+    Json::object_t members;
+    members.reserve(names.size());
+    for (size_t i = 0; i < names.size(); ++i) members.emplace_back(*names[i], std::move(object.values[i]));
+    return add(std::move(members));
+  }
+
+  bool parse_error(size_t /*offset*/, const std::string& /*token*/, const Json::exception& error) override {
+    // Leave out the library's error code, and its quotation of the input, which may be megabytes long.
+    constexpr size_t kLongestReason = 200;
+    std::string_view reason = error.what();
+    reason.remove_prefix(reason.find("] ") + 2);
+    refuse(reason.substr(0, std::min(reason.find("; last read"), kLongestReason)));
+  }
+
+  [[noreturn]] void refuse(std::string_view reason) const {
+    throw InvalidInput(field_, fmt::format("invalid JSON: {}", reason));
+  }
+
+ private:
+  struct Container {
+    Json::array_t values;
+    std::unordered_map<std::string, size_t> positions;  // of an object's keys in `values`
+    size_t next = 0;                                    // where the next value goes
+  };
+
+  bool open() {
+    if (open_.size() > kMaxJsonDepth) refuse(fmt::format("nested over {} levels deep", kMaxJsonDepth));
+    open_.emplace_back();
+    return true;
+  }
+
+  Container close() {
+    Container container = std::move(open_.back());
+    open_.pop_back();
+    return container;
+  }
+
+  bool add(Json value) {
+    Container& container = open_.back();
+    if (container.next == container.values.size()) container.values.emplace_back();
+    container.values[container.next++] = std::move(value);
+    return true;
+  }
+
+  const std::string& field_;
+  std::vector<Container> open_;  // the first receives the whole value
+};
+
+}  // namespace
+
+Json parse_json(std::string_view text, const std::string& field) {
+  LimitedBuilder builder(field);
+  if (const auto offset = find_invalid_utf8(text)) builder.refuse(fmt::format("not UTF-8 at byte {}", *offset));
+  // The library would take it for the end, and ignore the rest.
+  if (const size_t offset = text.find('\0'); offset != std::string_view::npos) {
+    builder.refuse(fmt::format("an unescaped NUL at byte {}", offset));
+  }
+  Json::sax_parse(text, &builder);
+  return builder.take_result();
+}
+
+}  // namespace sluice
