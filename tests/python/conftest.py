@@ -126,7 +126,7 @@ def serve(sluice, tmp_path_factory):
     return start
 
 
-@pytest.fixture(scope="session", params=["cpu", "cuda"])
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, serve):
     """The value for --device. Only a missing GPU or CUDA build skips; any other failure to start is an error."""
     if request.param == "cuda":

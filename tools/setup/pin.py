@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 import rattler
+
 from conda import CHANNEL
 
 PINS = Path(__file__).parent / "pins"
@@ -59,7 +60,9 @@ def conda_pins(name: str) -> list[str]:
         records = [max((r for part in parts for r in part), key=lambda r: r.build_number) for parts in found]
     else:
         host = [
-            rattler.GenericVirtualPackage(rattler.PackageName(virtual), rattler.Version(version), rattler.BuildString("0"))
+            rattler.GenericVirtualPackage(
+                rattler.PackageName(virtual), rattler.Version(version), rattler.BuildString("0")
+            )
             for virtual, version in [("__unix", "0"), ("__linux", "5.15"), ("__glibc", "2.35")]
         ]
         subdirs = [subdir, rattler.Subdir("noarch")]
@@ -88,7 +91,8 @@ def pip_pins(name: str, from_conda: list[str]) -> list[str]:
             )
             for item in json.loads(report.read_text())["install"]:
                 project = project_name(item["metadata"]["name"])
-                if project in present:
+                # pip reads markers for this machine, so it adds PyTorch's x86-only GPU packages to Arm's list.
+                if project in present or project.startswith(("nvidia-", "triton")):
                     continue
                 requirement = f"{project}=={item['metadata']['version']}"
                 sha256 = item["download_info"]["archive_info"]["hash"].removeprefix("sha256=")

@@ -1,0 +1,155 @@
+"""Runs the GoogleTest programs and pytest from programs that are already built, and sums up the results."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parents[1]
+GPU_PROGRAMS = ["ops_tests", "model_tests", "engine_tests"]
+SANITIZED_PROGRAMS = ["model_tests", "engine_tests"]
+SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]
+
+
+@dataclass
+class Suite:
+    name: str
+    command: list[str]
+    report_flag: str  # followed by the path of a JUnit file to write
+
+
+@dataclass
+class Results:
+    passed: int = 0
+    failed: list[str] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)  # the suite, the reason
+
+
+def gtest_suite(program: Path, pattern: str = "*") -> Suite:
+    return Suite(program.name, [str(program), "--gtest_brief=1", f"--gtest_filter={pattern}"], "--gtest_output=xml:")
+
+
+def pytest_suite(*options: str) -> Suite:
+    # -rP prints what passing tests wrote, which is where the comparison with transformers puts its figures.
+    return Suite("pytest", [sys.executable, "-m", "pytest", "-q", "-rfEP", *options], "--junitxml=")
+
+
+def sanitizer_suites(bin_dir: Path) -> list[Suite]:
+    suites = []
+    for name in SANITIZED_PROGRAMS:
+        plain = gtest_suite(bin_dir / name, "*Sanitize*-*cpu*:*Cpu*")
+        if "Sanitize" in subprocess.check_output([*plain.command, "--gtest_list_tests"], text=True):
+            for tool in SANITIZERS:
+                command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *plain.command]
+                suites.append(Suite(f"{name} under {tool}", command, plain.report_flag))
+    if not suites:
+        sys.exit("no test has Sanitize in its name")
+    return suites
+
+
+def skip_reason(element: ElementTree.Element) -> str:
+    # GoogleTest puts the source line first.
+    message = re.sub(r"^\S+:\d+\s*", "", element.get("message", ""))
+    return " ".join(message.split()) or "no reason given"
+
+
+def read_report(suite: Suite, report: Path) -> Results:
+    results = Results()
+    for case in ElementTree.parse(report).iter("testcase"):
+        skipped = case.find("skipped")
+        if case.find("failure") is not None or case.find("error") is not None:
+            results.failed.append(f"{suite.name}: {case.get('classname')}.{case.get('name')}")
+        elif skipped is not None:
+            results.skipped.append((suite.name, skip_reason(skipped)))
+        elif case.get("status") == "notrun":
+            results.skipped.append((suite.name, "disabled"))
+        else:
+            results.passed += 1
+    return results
+
+
+def run_suite(suite: Suite, live: bool) -> Results:
+    """With `live`, output appears as it comes; otherwise in one piece at the end, so that suites do not mix."""
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch) / "report.xml"
+        print(f"== {suite.name}", flush=True)
+        start = time.monotonic()
+        try:
+            process = subprocess.run(
+                [*suite.command, f"{suite.report_flag}{report}"],
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=None if live else subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                errors="replace",
+            )
+        except OSError as error:
+            return Results(failed=[f"{suite.name}: {error}"])
+        print(f"{process.stdout or ''}== {suite.name} took {time.monotonic() - start:.0f} s", flush=True)
+        results = read_report(suite, report) if report.exists() else Results()
+    if process.returncode != 0 and not results.failed:
+        results.failed.append(f"{suite.name}: ended with status {process.returncode}")
+    if results == Results():
+        results.failed.append(f"{suite.name}: ran no test")
+    return results
+
+
+def print_summary(total: Results) -> None:
+    if total.skipped:
+        print("\nSkipped:")
+        for (suite, reason), count in sorted(Counter(total.skipped).items()):
+            print(f"  {count:4} in {suite}: {reason}")
+    if total.failed:
+        print("\nFailed:", *total.failed, sep="\n  ")
+    print(f"\n{total.passed} passed, {len(total.failed)} failed, {len(total.skipped)} skipped")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bin_dir", nargs="?", type=Path, default=ROOT / "build/bin", help="default: build/bin")
+    parser.add_argument("--gpu", action="store_true", help="run only the tests that need a GPU, and fail if any skips")
+    parser.add_argument("--sanitize", action="store_true", help="also run the Sanitize cases under compute-sanitizer")
+    parser.add_argument("--jobs", type=int, default=1, help="how many suites run at once")
+    args = parser.parse_args()
+    bin_dir = args.bin_dir.resolve()
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if missing := [name for name in ["sluice", *GPU_PROGRAMS] if not (bin_dir / name).exists()]:
+        parser.error(f"{bin_dir} has no {', '.join(missing)}")
+    os.environ["SLUICE_BIN_DIR"] = str(bin_dir)
+    if "SLUICE_REAL_DIR" in os.environ:
+        os.environ["SLUICE_REAL_DIR"] = os.path.abspath(os.environ["SLUICE_REAL_DIR"])
+
+    if args.gpu:
+        suites = [pytest_suite("-m", "gpu"), *(gtest_suite(bin_dir / name, "*cuda*:*Cuda*") for name in GPU_PROGRAMS)]
+    else:
+        suites = [*map(gtest_suite, sorted(bin_dir.glob("*_tests"))), pytest_suite()]
+    if args.sanitize:
+        suites += sanitizer_suites(bin_dir)
+
+    total = Results()
+    pool = ThreadPoolExecutor(args.jobs)
+    try:
+        for results in pool.map(lambda suite: run_suite(suite, live=args.jobs == 1), suites):
+            total.passed += results.passed
+            total.failed += results.failed
+            total.skipped += results.skipped
+    except KeyboardInterrupt:
+        pool.shutdown(cancel_futures=True)
+        return 130
+    if args.gpu and total.skipped:
+        total.failed.append("no GPU test may be skipped")
+    print_summary(total)
+    return 1 if total.failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
