@@ -15,7 +15,6 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 START_TIMEOUT_S = 180
 REQUEST_TIMEOUT_S = 600
-NO_CUDA = re.compile(r"no (usable )?CUDA (device|driver)|without CUDA", re.IGNORECASE)
 
 # The servers are on loopback, which a proxy could not reach.
 for variable in ("no_proxy", "NO_PROXY"):
@@ -134,7 +133,7 @@ def device(request, serve):
             with serve("--device", "cuda", "--max-model-len", 1024):
                 pass
         except ServerExitedError as error:
-            if not NO_CUDA.search(str(error)):
+            if not (cause := re.search("no CUDA device.*", str(error))):
                 raise
-            pytest.skip("needs a CUDA build and a GPU")
+            pytest.skip(cause[0])
     return request.param
