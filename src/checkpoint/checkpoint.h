@@ -20,6 +20,8 @@ class Tensor {
  public:
   virtual ~Tensor() = default;
   virtual const std::string& name() const = 0;
+  // For messages: the name, and the file where there is one.
+  virtual std::string label() const { return "tensor " + name(); }
   virtual Dtype dtype() const = 0;
   virtual uint64_t bytes() const = 0;
   // Fills `out` from byte `offset` on. Any number of threads may read at once.
@@ -39,7 +41,8 @@ struct StoredLinear {
   const Tensor* global_scale = nullptr;
 };
 
-// What the sums of a module's products are multiplied by: 1 / global scale for kNvfp4, otherwise 1. Reads the file.
+// What the sums of a module's products are multiplied by: 1 / global scale for kNvfp4, otherwise 1. Reads the file,
+// and refuses a global scale that is not a positive, finite number.
 float read_output_scale(const StoredLinear& linear);
 
 // The values of a BF16 or F32 tensor.

@@ -12,6 +12,12 @@
 
 namespace sluice {
 
+inline constexpr int kMaxLayers = 512;
+inline constexpr int kMaxWidth = 1 << 16;  // hidden and MLP
+inline constexpr int kMaxKvHeads = 32;
+inline constexpr int kMaxVocabulary = 1 << 20;
+inline constexpr int kMaxPositions = 1 << 24;  // RoPE's angles take a position as an fp32 number
+
 struct LayerKind {
   bool sparse_attention = true;  // otherwise full causal attention, with no indexer
   bool moe = true;               // otherwise a dense MLP
@@ -35,7 +41,7 @@ struct ModelConfig {
   int shared_width = 0;
   int experts = 0;
   int experts_per_token = 0;
-  int max_positions = 0;
+  int max_positions = 0;  // as far as YaRN stretches it
   int kept_blocks = 0;
   int initial_blocks = 0;
   int local_blocks = 0;  // at least 1
@@ -50,6 +56,18 @@ struct ModelConfig {
   bool operator==(const ModelConfig&) const = default;
 };
 
+// The sizes that give the vision tower's tensors their shapes.
+struct VisionConfig {
+  int layers = 0;
+  int hidden_width = 0;
+  int mlp_width = 0;
+  int projector_width = 0;
+  int channels = 0;
+  int patch_side = 0;    // in pixels
+  int patch_frames = 0;  // of a video
+  int merge_side = 0;    // in patches
+};
+
 // generation_config.json. An absent file or key leaves these values; `do_sample: false` gives temperature 0.
 struct GenerationDefaults {
   float temperature = 1;
@@ -61,6 +79,9 @@ struct GenerationDefaults {
 
 // Each takes a file's text, and the name by which errors call it.
 ModelConfig parse_model_config(std::string_view json, const std::string& file_name);
+std::optional<VisionConfig> parse_vision_config(std::string_view json, const std::string& file_name);
 GenerationDefaults parse_generation_defaults(std::string_view json, const std::string& file_name);
+// The `eos_token_id` of a config.json, for a checkpoint whose generation_config.json has none.
+std::vector<TokenId> parse_stop_tokens(std::string_view json, const std::string& file_name);
 
 }  // namespace sluice

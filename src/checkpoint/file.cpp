@@ -1,0 +1,106 @@
+#include "checkpoint/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/units.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kMaxTextBytes = 256 * kMiB;
+
+[[noreturn]] void fail_to(std::string_view verb, const fs::path& path) {
+  const std::string cause = std::generic_category().message(errno);
+  fail("cannot {} {}: {}", verb, path.string(), cause);
+}
+
+int open_to_read(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (status.type() == fs::file_type::not_found) {
+    if (!is_present(path)) fail("{} is missing", path.string());
+    fail("{} is a link to {}, which is missing", path.string(), fs::read_symlink(path, error).string());
+  }
+  if (!error && !fs::is_regular_file(status)) fail("{} is not a regular file", path.string());
+  return open(path.c_str(), O_RDONLY | O_CLOEXEC);
+}
+
+}  // namespace
+
+File::File(fs::path path, Mode mode)
+    : path_(std::move(path)),
+      descriptor_(mode == Mode::kRead ? open_to_read(path_)
+                                      : open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_to(mode == Mode::kRead ? "open" : "create", path_);
+}
+
+File::~File() { close(descriptor_); }
+
+uint64_t File::size() const {
+  struct stat status = {};
+  if (fstat(descriptor_, &status) != 0) fail_to("measure", path_);
+  return status.st_size;
+}
+
+void File::read(uint64_t offset, std::span<std::byte> out) const {
+  while (!out.empty()) {
+    const ssize_t done = pread(descriptor_, out.data(), out.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_to("read", path_);
+    if (done == 0) fail("{} ends before byte {}: it has been truncated", path_.string(), offset + out.size());
+    offset += done;
+    out = out.subspan(done);
+  }
+}
+
+std::string File::read_string(uint64_t offset, size_t bytes) const {
+  std::string text(bytes, '\0');
+  read(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void File::write(uint64_t offset, std::span<const std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t done = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (done < 0 && errno == EINTR) continue;
+    if (done < 0) fail_to("write", path_);
+    offset += done;
+    bytes = bytes.subspan(done);
+  }
+}
+
+void File::refuse_lfs_pointer() const {
+  constexpr std::string_view kOpening = "version https://git-lfs";
+  if (read_string(0, std::min<uint64_t>(size(), kOpening.size())) == kOpening) {
+    fail("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder", path_.string());
+  }
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::symlink_status(path, ignored).type() != fs::file_type::not_found;
+}
+
+std::string read_text_file(const fs::path& path) {
+  const File file(path, File::Mode::kRead);
+  file.refuse_lfs_pointer();
+  const uint64_t size = file.size();
+  if (size > kMaxTextBytes) {
+    fail("{} has {}, but a text file may have {} at most", path.string(), format_bytes(size),
+         format_bytes(kMaxTextBytes));
+  }
+  return file.read_string(0, size);
+}
+
+}  // namespace sluice

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+namespace sluice {
+
+// A regular file, read or written at explicit offsets by any number of threads. It is never mapped: a mapped file that
+// shrinks, or whose disk fails, kills the process with SIGBUS, whereas a read returns an error that can be reported.
+class File {
+ public:
+  enum class Mode { kRead, kCreate };  // kCreate refuses to replace a file
+
+  File(std::filesystem::path path, Mode mode);
+  ~File();
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+  uint64_t size() const;
+  void read(uint64_t offset, std::span<std::byte> out) const;
+  std::string read_string(uint64_t offset, size_t bytes) const;
+  void write(uint64_t offset, std::span<const std::byte> bytes) const;
+
+  // Refuses the few lines that a clone without Git LFS leaves in place of a large file.
+  void refuse_lfs_pointer() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+// True for a broken link too, which should be reported and not taken for an absent file.
+bool is_present(const std::filesystem::path& path);
+
+// A whole config, tokenizer or template, as it is stored.
+std::string read_text_file(const std::filesystem::path& path);
+
+}  // namespace sluice

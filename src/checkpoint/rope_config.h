@@ -1,0 +1,11 @@
+#pragma once
+
+#include "checkpoint/config.h"
+#include "checkpoint/json.h"
+
+namespace sluice {
+
+// Sets `rope` and `max_positions` from the object that holds the text model's keys.
+void read_rope(const JsonValue& text, ModelConfig& config);
+
+}  // namespace sluice

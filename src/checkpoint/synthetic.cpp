@@ -1,0 +1,64 @@
+#include "checkpoint/synthetic.h"
+
+#include <utility>
+
+#include "base/fail.h"
+#include "checkpoint/bound_checkpoint.h"
+#include "checkpoint/synthetic_files.h"
+#include "checkpoint/synthetic_weights.h"
+#include "checkpoint/writer.h"
+
+namespace sluice {
+namespace {
+
+std::unique_ptr<BoundCheckpoint> bind_synthetic(const SyntheticSpec& spec, const TextFiles& files) {
+  const auto vision = parse_vision_config(files.at("config.json"), spec.config ? spec.config->name : "config.json");
+  return std::make_unique<BoundCheckpoint>(CheckpointSource{
+      .name = spec.name,
+      .place = spec.name + "/",
+      .read_file = [files](const std::string& file_name) -> std::optional<std::string> {
+        const auto found = files.find(file_name);
+        if (found == files.end()) return std::nullopt;
+        return found->second;
+      },
+      .open_tensors =
+          [vision, format = spec.format, seed = spec.seed](const ModelConfig& config) {
+            return Shards{.tensors = make_random_tensors(config, vision, format, seed), .has_random_weights = true};
+          },
+  });
+}
+
+}  // namespace
+
+SyntheticSpec named_synthetic_spec(const std::string& name) {
+  if (name == "synthetic:tiny") return {.name = name};
+  const bool full = name == "synthetic:full";
+  if (!full && name != "synthetic:slice") {
+    fail("there is no model '{}': choose synthetic:tiny, synthetic:slice or synthetic:full", name);
+  }
+  return {.layers = full ? 60 : 14,
+          .dense_layers = full ? 3 : 1,
+          .hidden_width = 6144,
+          .kv_heads = 4,
+          .experts = 128,
+          .expert_width = 3072,
+          .dense_width = 12288,
+          .vocabulary = 200064,
+          .full_size_tower = true,
+          .name = name};
+}
+
+std::unique_ptr<Checkpoint> make_synthetic_checkpoint(const SyntheticSpec& spec) {
+  return bind_synthetic(spec, make_text_files(spec));
+}
+
+void write_synthetic_checkpoint(const SyntheticSpec& spec, const std::filesystem::path& folder, uint64_t shard_bytes,
+                                const Progress& progress) {
+  const TextFiles files = make_text_files(spec);
+  const auto checkpoint = bind_synthetic(spec, files);
+  const ShardOptions options{.max_bytes = shard_bytes,
+                             .metadata = {{std::string(kRandomWeightsKey), fmt::format("seed {}", spec.seed)}}};
+  write_checkpoint(folder, checkpoint->tensors(), files, options, progress);
+}
+
+}  // namespace sluice

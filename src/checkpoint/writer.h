@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "base/progress.h"
+#include "checkpoint/tensor_table.h"
+
+namespace sluice {
+
+// Contents by file name.
+using TextFiles = std::map<std::string, std::string>;
+
+struct ShardOptions {
+  uint64_t max_bytes = 0;                       // of tensor data, unless one tensor is larger
+  std::map<std::string, std::string> metadata;  // for every shard's header
+};
+
+// Writes the shards, the text files and last of all the index, so a folder that was cut short never opens. `folder`
+// must be new or empty and have room. If this throws, what it wrote is removed.
+void write_checkpoint(const std::filesystem::path& folder, const TensorTable& tensors, const TextFiles& files,
+                      const ShardOptions& options, const Progress& progress);
+
+}  // namespace sluice

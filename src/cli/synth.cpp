@@ -1,0 +1,122 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "base/units.h"
+#include "checkpoint/file.h"
+#include "checkpoint/synthetic.h"
+#include "cli/commands.h"
+#include "cli/engine_flags.h"
+#include "cli/progress_bar.h"
+#include "cli/stop_signal.h"
+
+namespace sluice {
+namespace {
+
+constexpr uint64_t kMaxShardBytes = 1024 * kGiB;
+
+struct SynthArguments {
+  std::string folder;
+  SyntheticSpec spec;
+  uint64_t shard_bytes = kDefaultShardBytes;
+};
+
+template <typename Value>
+CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& target,
+                        const std::map<std::string, Value>& choices, const std::string& help) {
+  const auto choose = [flag, choices, &target](const std::string& name) {
+    if (!choices.contains(name)) {
+      std::vector<std::string> names;
+      names.reserve(choices.size());
+      for (const auto& choice : choices) names.push_back(choice.first);
+      throw CLI::ValidationError(flag, fmt::format("expected {}, not '{}'", fmt::join(names, " or "), name));
+    }
+    target = choices.at(name);
+  };
+  return command.add_option_function<std::string>(flag, choose, help)->type_name("NAME");
+}
+
+CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<GivenFile>& target,
+                      const std::string& help) {
+  const auto read = [&target](const std::string& path) { target = GivenFile{path, read_text_file(path)}; };
+  return command.add_option_function<std::string>(flag, read, help)->type_name("FILE");
+}
+
+// The flags that --config replaces.
+std::vector<CLI::Option*> add_shape_flags(CLI::App& command, SyntheticSpec& spec) {
+  const auto count = [&](const std::string& flag, int& target, int least, int most, const std::string& help) {
+    return command.add_option(flag, target, fmt::format("{} (default: {})", help, target))
+        ->transform(whole_number(least, most))
+        ->type_name("N");
+  };
+  const auto width = [&](const std::string& flag, int& target, const std::string& help) {
+    return count(flag, target, kWidthMultiple, kMaxWidth, fmt::format("{}, a multiple of {}", help, kWidthMultiple))
+        ->check([](const std::string& text) {
+          return std::stoi(text) % kWidthMultiple == 0
+                     ? std::string()
+                     : fmt::format("expected a multiple of {}, not {}", kWidthMultiple, text);
+        });
+  };
+  return {
+      count("--layers", spec.layers, 1, kMaxLayers, "Layers"),
+      count("--dense-layers", spec.dense_layers, 0, kMaxLayers, "How many of them have no experts"),
+      width("--hidden", spec.hidden_width, "Hidden width"),
+      count("--kv-heads", spec.kv_heads, 1, kMaxKvHeads, "KV heads, each with 16 query heads"),
+      count("--experts", spec.experts, 1, kMaxExperts, "Routed experts in a layer"),
+      width("--expert-width", spec.expert_width, "An expert's width"),
+      count("--vocabulary", spec.vocabulary, 1, kMaxVocabulary, "Rows of the head; follows --tokenizer"),
+      add_choice(command, "--variant", spec.variant, {{"m3.1", ModelVariant::kM31}, {"m3", ModelVariant::kM3}},
+                 "m3.1 (the default), or m3, whose dense layers have full attention"),
+  };
+}
+
+void run_synth(SynthArguments arguments, bool vocabulary_given) {
+  constexpr int kDenseToExpertWidth = 4;  // as in the release
+  SyntheticSpec& spec = arguments.spec;
+  spec.experts_per_token = std::min(spec.experts_per_token, spec.experts);
+  spec.dense_width = std::min(kDenseToExpertWidth * spec.expert_width, kMaxWidth);
+  if (spec.tokenizer && !vocabulary_given) spec.vocabulary = 0;
+
+  catch_stop_signals();
+  ProgressBar bar("writing random weights");
+  write_synthetic_checkpoint(spec, arguments.folder, arguments.shard_bytes, bar.callback());
+  log_info(fmt::format("wrote {}", arguments.folder));
+}
+
+}  // namespace
+
+void add_synth_command(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("synth", "Write a checkpoint of random weights in the release's layout");
+  const auto arguments = std::make_shared<SynthArguments>();
+  SyntheticSpec& spec = arguments->spec;
+
+  command.add_option("DIR", arguments->folder, "A new or empty folder")->required()->type_name("");
+  const std::vector<CLI::Option*> shape_flags = add_shape_flags(command, spec);
+  add_choice(
+      command, "--format", spec.format,
+      {{"release", CheckpointFormat::kRelease}, {"mxfp8", CheckpointFormat::kMxfp8}, {"bf16", CheckpointFormat::kBf16}},
+      "release (the default: NVFP4 experts, otherwise MXFP8), mxfp8 or bf16");
+  command.add_option("--seed", spec.seed, "The same seed gives the same bytes (default: 0)")
+      ->transform(whole_number(0, std::numeric_limits<int>::max()))
+      ->type_name("N");
+  command.add_option("--shard-size", arguments->shard_bytes, "Such as 500MB or 2GiB (default: 5GB)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->check(CLI::Range(uint64_t{1}, kMaxShardBytes).description(""))
+      ->type_name("SIZE");
+  CLI::Option* config =
+      add_file(command, "--config", spec.config, "Copy this config.json, and take the shapes from it");
+  for (CLI::Option* flag : shape_flags) config->excludes(flag);
+  add_file(command, "--tokenizer", spec.tokenizer, "Copy this tokenizer.json");
+  add_file(command, "--chat-template", spec.chat_template, "Copy this chat template");
+
+  command.callback([arguments, &command] { run_synth(*arguments, command.count("--vocabulary") > 0); });
+}
+
+}  // namespace sluice
