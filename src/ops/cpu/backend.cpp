@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "ops/cpu/operations.h"
+#include "ops/cpu/targets.h"
+
+namespace sluice {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const cpu::SimdTarget& target, int threads) : target_(target), pool_(threads) {}
+
+  Device& device() override { return *device_; }
+
+  std::string description() const override {
+    const char* unit = pool_.size() == 1 ? " thread" : " threads";
+    return std::string("CPU, ") + target_.name + " kernels, " + std::to_string(pool_.size()) + unit;
+  }
+
+  // Operations run one at a time, so they share one piece of memory.
+  uint64_t scratch_bytes(const OpLimits& limits) const override {
+    const int threads = pool_.size();
+    return std::max({cpu::linear_scratch_bytes(limits, threads), cpu::select_blocks_scratch_bytes(limits),
+                     cpu::attention_scratch_bytes(threads), cpu::expert_mlp_scratch_bytes(limits, threads),
+                     cpu::sample_scratch_bytes(limits, threads)});
+  }
+
+  void reserve(const OpLimits& limits) override {
+    scratch_ = {};  // first, so that the old and the new are never both held
+    scratch_ = DeviceArray<std::byte>(*device_, scratch_bytes(limits));
+  }
+
+  void gather(const GatherArgs& args) override { cpu::gather(workspace(), args); }
+  void add_norm(const AddNormArgs& args) override { cpu::add_norm(workspace(), args); }
+  void linear(const LinearArgs& args) override { cpu::linear(workspace(), args); }
+  void prepare_heads(const PrepareHeadsArgs& args) override { cpu::prepare_heads(workspace(), args); }
+  void select_blocks(const SelectBlocksArgs& args) override { cpu::select_blocks(workspace(), args); }
+  void attention(const AttentionArgs& args) override { cpu::attention(workspace(), args); }
+  void route(const RouteArgs& args) override { cpu::route(workspace(), args); }
+  void expert_mlp(const ExpertMlpArgs& args) override { cpu::expert_mlp(workspace(), args); }
+  void sample(const SampleArgs& args) override { cpu::sample(workspace(), args); }
+
+ private:
+  cpu::Workspace workspace() { return {*target_.kernels, pool_, {scratch_.data(), scratch_.size()}}; }
+
+  cpu::SimdTarget target_;
+  std::unique_ptr<Device> device_ = open_cpu_device();
+  DeviceArray<std::byte> scratch_;
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::vector<std::string> cpu_simd_targets() {
+  std::vector<std::string> names;
+  for (const cpu::SimdTarget& target : cpu::supported_targets()) names.emplace_back(target.name);
+  return names;
+}
+
+std::unique_ptr<Backend> open_cpu_backend_on(const std::string& target, int threads) {
+  for (const cpu::SimdTarget& supported : cpu::supported_targets()) {
+    if (target == supported.name) return std::make_unique<CpuBackend>(supported, threads);
+  }
+  throw Error("there are no " + target + " kernels for this processor");
+}
+
+std::unique_ptr<Backend> open_cpu_backend(int threads) {
+  return std::make_unique<CpuBackend>(cpu::supported_targets().front(), threads);
+}
+
+}  // namespace sluice

@@ -1,0 +1,67 @@
+// Highway compiles this file once for each instruction set. All of its scaffolding is here.
+
+#include "ops/cpu/kernels.h"
+
+#include <algorithm>
+#include <limits>
+
+// That leaves AVX-512 with VNNI, AVX2 and SSE2, or NEON with and without dot products. The kernels keep vectors in
+// arrays, which SVE does not allow.
+#define HWY_DISABLED_TARGETS \
+  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3 | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace sluice::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Each group builds on those before it.
+#include "ops/cpu/simd/vectors.inc"
+
+#include "ops/cpu/simd/outer_product.inc"
+#include "ops/cpu/simd/tiles.inc"
+
+#include "ops/cpu/simd/attention.inc"
+#include "ops/cpu/simd/float_products.inc"
+#include "ops/cpu/simd/integer_product.inc"
+#include "ops/cpu/simd/logits.inc"
+
+constexpr Kernels kKernels{
+    .stream_product = stream_product,
+    .integer_product = integer_product,
+    .blocked_product = blocked_product,
+    .spread_queries = spread_queries,
+    .score_block = score_block,
+    .attend_block = attend_block,
+    .merge_attention = merge_attention,
+    .finish_attention = finish_attention,
+    .largest_logit = largest_logit,
+    .relative_probabilities = relative_probabilities,
+};
+
+}  // namespace
+}  // namespace sluice::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sluice::cpu {
+
+std::vector<SimdTarget> supported_targets() {
+  std::vector<SimdTarget> supported;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+#define SLUICE_ADD_IF_CHOSEN(TARGET, NAMESPACE) \
+  if (target == (TARGET)) supported.push_back({hwy::TargetName(target), &NAMESPACE::kKernels});
+    HWY_VISIT_TARGETS(SLUICE_ADD_IF_CHOSEN)
+  }
+  return supported;
+}
+
+}  // namespace sluice::cpu
+#endif

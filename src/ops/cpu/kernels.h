@@ -1,0 +1,129 @@
+#pragma once
+
+// The inner loops, compiled once for each instruction set from the files in simd/. Every set gives the same bits: a sum
+// has kLanes lanes however wide the registers are, and only exact products are fused with their addition.
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "ops/expert_mlp.h"
+#include "ops/linear.h"
+
+namespace sluice::cpu {
+
+inline constexpr int kLanes = 16;
+
+// Some strips of a matrix times some rows.
+struct Product {
+  Matrix weights;
+  int first_strip = 0;
+  int strips = 0;
+  int rows = 0;
+  LinearOutput output = LinearOutput::kBf16;
+  Swiglu swiglu;
+  std::byte* const* outs = nullptr;  // [rows]: where each row's values for the first strip go
+};
+
+constexpr size_t output_bytes(LinearOutput output, int strips) {
+  const size_t values = static_cast<size_t>(strips) * (output == LinearOutput::kSwiglu ? kHalfStripRows : kStripRows);
+  return values * (output == LinearOutput::kFloat ? sizeof(float) : sizeof(Bf16));
+}
+
+// The column that nibble `nibble` of an NVFP4 word holds.
+constexpr int nibble_column(int nibble) { return 2 * (nibble % 4) + nibble / 4; }
+
+// A tile's row is decoded in whatever order needs the fewest shuffles. This is the column at each place.
+constexpr std::array<uint8_t, kTileColumns> decoded_columns(WeightFormat format) {
+  std::array<uint8_t, kTileColumns> columns{};
+  for (int place = 0; place < kTileColumns; ++place) {
+    const int step = place / kLanes;
+    const int t = place % kLanes / 4;
+    const int word = place % 4;
+    int column = place;
+    if (format == WeightFormat::kBf16) column = 16 * t + 8 * (step / 2) + 2 * word + step % 2;
+    if (format == WeightFormat::kNvfp4) column = 16 * t + 8 * (word % 2) + nibble_column(2 * step + word / 2);
+    columns[place] = static_cast<uint8_t>(column);
+  }
+  return columns;
+}
+
+// The most rows that one pass over the weights serves, so that their sums stay in the first-level cache.
+inline constexpr int kStreamRows = 16;
+
+// One tile's worth of an input row, in the order of decoded_columns.
+struct alignas(64) InputTile {
+  std::array<float, kTileColumns> values;
+};
+
+// One tile's worth of an input row, after BlockQuantizer. Lane 2t + half holds block t, as the weights' scales do.
+struct alignas(64) QuantizedTile {
+  static constexpr int kPlaces = 8;
+  static constexpr int kCodeBias = 12;  // makes the doubled E2M1 values unsigned
+  // An integer is 256 * high + low. Quad 2w + n holds the inputs for nibble n of the four bytes of word w.
+  using Plane = std::array<std::array<int8_t, 4 * kPlaces>, 4>;
+
+  Plane low;
+  Plane high;
+  std::array<int32_t, kPlaces> correction;  // takes kCodeBias out of the dot product again
+  std::array<float, kPlaces> step;          // divided by kWidenedE4m3Factor
+};
+
+// E4M3 is widened by way of binary16, which reads its subnormals at full speed but has another exponent bias.
+inline constexpr float kWidenedE4m3Factor = 0x1p-8F;
+
+inline constexpr int kGemmRows = 240;
+inline constexpr int kGemmStrips = kWidthMultiple / kStripRows;
+inline constexpr int kGemmDepth = kWidthMultiple;
+
+// One thread's memory for a blocked product, sized for the second-level cache.
+struct alignas(64) GemmScratch {
+  std::array<float, kGemmRows * kGemmDepth> inputs;
+  std::array<float, kGemmRows * kGemmStrips * kStripRows> sums;
+};
+
+// Attention and the indexer give each query a lane, so their maxima and sums never cross lanes.
+static_assert(kQueriesPerKvHead == kLanes);
+using PerQuery = std::array<float, kLanes>;
+
+struct alignas(64) HeadLanes {
+  std::array<float, kHeadWidth * kLanes> values;  // [kHeadWidth][kLanes]
+};
+
+// A softmax over some positions, not yet divided by its total.
+struct PartialAttention {
+  HeadLanes weighted_values;
+  PerQuery largest_score;
+  PerQuery total_weight;
+};
+
+struct Kernels {
+  // Each lane of a sum takes every 16th decoded column. Row r of tile k is inputs[k * tile_stride + r].
+  void (*stream_product)(const Product& product, const InputTile* inputs, int tile_stride);
+  // The arithmetic of ops/expert_mlp.h. Both take up to kStreamRows rows.
+  void (*integer_product)(const Product& product, const QuantizedTile* const* inputs);
+  // A sum takes the columns in order. It is for kGemmStrips strips and up to kGemmRows rows.
+  void (*blocked_product)(const Product& product, const Bf16* const* inputs, GemmScratch& scratch);
+
+  void (*spread_queries)(const std::array<const Bf16*, kLanes>& queries, HeadLanes& out);
+  // NaNs are passed over.
+  void (*score_block)(const HeadLanes& queries, const Bf16* keys, PerQuery& largest);
+  void (*attend_block)(const HeadLanes& queries, const Bf16* keys, const Bf16* values, int positions,
+                       PartialAttention& out);
+  void (*merge_attention)(const PartialAttention& later, PartialAttention& merged);
+  void (*finish_attention)(const PartialAttention& merged, Bf16* out);
+
+  // These two may touch whole groups of kLanes values. The first gives NaN unless every logit is finite.
+  float (*largest_logit)(const float* logits, int count);
+  void (*relative_probabilities)(const float* logits, int count, float best, float temperature, float* out);
+};
+
+struct SimdTarget {
+  const char* name = nullptr;
+  const Kernels* kernels = nullptr;
+};
+
+// Those that this processor runs, fastest first.
+std::vector<SimdTarget> supported_targets();
+
+}  // namespace sluice::cpu

@@ -1,0 +1,92 @@
+#include <algorithm>
+
+#include "ops/cpu/operations.h"
+
+namespace sluice::cpu {
+namespace {
+
+// A streaming task reads about this much, so that its cold start is a small part of it.
+constexpr size_t kStreamTaskBytes = size_t{512} << 10;
+constexpr int kTasksPerThread = 4;
+
+struct ReplyArrays {
+  ReplyArrays(Scratch& scratch, int64_t rows, int columns)
+      : inputs(scratch.take<InputTile>(rows * (columns / kTileColumns))) {}
+
+  InputTile* inputs;  // [tile][row]
+};
+
+struct PromptArrays {
+  PromptArrays(Scratch& scratch, int threads) : per_thread(scratch.take<GemmScratch>(threads)) {}
+
+  GemmScratch* per_thread;
+};
+
+// Points `outs`, which must outlive the result, at the rows from `first_row` on.
+Product part_of(const LinearArgs& args, int first_strip, int strips, int first_row, std::span<std::byte*> outs) {
+  const auto value_bytes = static_cast<int64_t>(args.output == LinearOutput::kFloat ? sizeof(float) : sizeof(Bf16));
+  std::byte* first = static_cast<std::byte*>(args.out) + output_bytes(args.output, first_strip);
+  const auto rows = static_cast<int>(outs.size());
+  for (int row = 0; row < rows; ++row) outs[row] = row_of(first, first_row + row, args.out_stride * value_bytes);
+  return {args.weights, first_strip, strips, rows, args.output, args.swiglu, outs.data()};
+}
+
+void multiply_reply_rows(const Workspace& work, const LinearArgs& args) {
+  const MatrixShape& shape = args.weights.shape;
+  Scratch scratch(work.memory);
+  const ReplyArrays arrays(scratch, args.rows, shape.columns);
+  const auto columns = decoded_columns(shape.format);
+  work.for_each(args.rows, [&](int64_t row, int /*thread*/) {
+    for (int tile = 0; tile < shape.tiles_per_strip(); ++tile) {
+      const Bf16* input = row_of(row_of(args.input, row, shape.columns), tile, kTileColumns);
+      InputTile& out = row_of(arrays.inputs, tile, args.rows)[row];
+      for (int place = 0; place < kTileColumns; ++place) out.values[place] = to_float(input[columns[place]]);
+    }
+  });
+
+  const auto by_bytes = static_cast<int>(kStreamTaskBytes / shape.strip_bytes());
+  const int strips_per_task = std::max(1, std::min(by_bytes, shape.strips() / (kTasksPerThread * work.pool.size())));
+  work.for_each(ceil_div(shape.strips(), strips_per_task), [&](int64_t task, int /*thread*/) {
+    const int first_strip = static_cast<int>(task) * strips_per_task;
+    const int strips = std::min(strips_per_task, shape.strips() - first_strip);
+    std::array<std::byte*, kStreamRows> outs{};
+    for (int first_row = 0; first_row < args.rows; first_row += kStreamRows) {
+      const int rows = std::min(kStreamRows, args.rows - first_row);
+      const Product product = part_of(args, first_strip, strips, first_row, std::span(outs).first(rows));
+      work.kernels.stream_product(product, arrays.inputs + first_row, args.rows);
+    }
+  });
+}
+
+void multiply_prompt_rows(const Workspace& work, const LinearArgs& args) {
+  Scratch scratch(work.memory);
+  const PromptArrays arrays(scratch, work.pool.size());
+  const int64_t strip_groups = args.weights.shape.strips() / kGemmStrips;
+  work.for_each(ceil_div(args.rows, kGemmRows) * strip_groups, [&](int64_t task, int thread) {
+    const int first_strip = static_cast<int>(task % strip_groups) * kGemmStrips;
+    const int first_row = static_cast<int>(task / strip_groups) * kGemmRows;
+    const int rows = std::min(kGemmRows, args.rows - first_row);
+    std::array<const Bf16*, kGemmRows> inputs{};
+    for (int row = 0; row < rows; ++row) inputs[row] = row_of(args.input, first_row + row, args.weights.shape.columns);
+    std::array<std::byte*, kGemmRows> outs{};
+    const Product product = part_of(args, first_strip, kGemmStrips, first_row, std::span(outs).first(rows));
+    work.kernels.blocked_product(product, inputs.data(), arrays.per_thread[thread]);
+  });
+}
+
+}  // namespace
+
+uint64_t linear_scratch_bytes(const OpLimits& limits, int threads) {
+  return std::max(bytes_taken_by<ReplyArrays>(limits.reply_rows, limits.widest_input),
+                  bytes_taken_by<PromptArrays>(threads));
+}
+
+void linear(const Workspace& work, const LinearArgs& args) {
+  if (args.kind == RowKind::kReply) {
+    multiply_reply_rows(work, args);
+  } else {
+    multiply_prompt_rows(work, args);
+  }
+}
+
+}  // namespace sluice::cpu

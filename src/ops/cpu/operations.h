@@ -1,0 +1,26 @@
+#pragma once
+
+// The CPU's operations, one to a file. Each splits its work among the threads and leaves the inner loops to Kernels.
+
+#include "ops/backend.h"
+#include "ops/cpu/workspace.h"
+
+namespace sluice::cpu {
+
+void gather(const Workspace& work, const GatherArgs& args);
+void add_norm(const Workspace& work, const AddNormArgs& args);
+void linear(const Workspace& work, const LinearArgs& args);
+void prepare_heads(const Workspace& work, const PrepareHeadsArgs& args);
+void select_blocks(const Workspace& work, const SelectBlocksArgs& args);
+void attention(const Workspace& work, const AttentionArgs& args);
+void route(const Workspace& work, const RouteArgs& args);
+void expert_mlp(const Workspace& work, const ExpertMlpArgs& args);
+void sample(const Workspace& work, const SampleArgs& args);
+
+uint64_t linear_scratch_bytes(const OpLimits& limits, int threads);
+uint64_t select_blocks_scratch_bytes(const OpLimits& limits);
+uint64_t attention_scratch_bytes(int threads);
+uint64_t expert_mlp_scratch_bytes(const OpLimits& limits, int threads);
+uint64_t sample_scratch_bytes(const OpLimits& limits, int threads);
+
+}  // namespace sluice::cpu

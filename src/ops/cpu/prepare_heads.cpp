@@ -1,0 +1,73 @@
+#include <algorithm>
+#include <cmath>
+
+#include "ops/cpu/norm.h"
+#include "ops/cpu/operations.h"
+
+namespace sluice::cpu {
+namespace {
+
+constexpr int kPairs = kRotaryWidth / 2;
+
+// Norms and rotates the heads of one position.
+class HeadTransform {
+ public:
+  HeadTransform(const PrepareHeadsArgs& args, int position) : epsilon_(args.epsilon) {
+    for (int i = 0; i < kPairs; ++i) {
+      // The C library's last bit may vary with the processor, and a double's last bit is rounded away.
+      const double angle = static_cast<float>(position) * args.frequencies[i];
+      cosines_[i] = static_cast<float>(std::cos(angle)) * args.amplitude;
+      sines_[i] = static_cast<float>(std::sin(angle)) * args.amplitude;
+    }
+  }
+
+  // `out` may be `head`.
+  void apply(const Bf16* head, const float* weight, Bf16* out) const {
+    const float root = root_mean_square(head, kHeadWidth, epsilon_);
+    std::array<float, kHeadWidth> values;
+    for (int i = 0; i < kHeadWidth; ++i) values[i] = normed(head[i], root, weight[i]);
+    for (int i = 0; i < kPairs; ++i) {
+      const float first = values[i];
+      const float second = values[i + kPairs];
+      values[i] = first * cosines_[i] - second * sines_[i];
+      values[i + kPairs] = second * cosines_[i] + first * sines_[i];
+    }
+    for (int i = 0; i < kHeadWidth; ++i) out[i] = to_bf16(values[i]);
+  }
+
+ private:
+  float epsilon_;
+  std::array<float, kPairs> cosines_{};
+  std::array<float, kPairs> sines_{};
+};
+
+void prepare_row(const PrepareHeadsArgs& args, int64_t row) {
+  const HeadLayout& layout = args.layout;
+  const int sequence = args.rows.sequences[row];
+  const int position = args.rows.positions[row];
+  const int block = position / kBlockTokens;
+  const HeadTransform transform(args, position);
+  const auto head = [&](int index) { return row_of(row_of(args.projections, row, layout.width()), index, kHeadWidth); };
+  const auto slot = [&](std::byte* plane) {
+    return row_of(reinterpret_cast<Bf16*>(plane), position % kBlockTokens, kHeadWidth);
+  };
+
+  for (int query = 0; query < layout.first_key(); ++query) transform.apply(head(query), args.query_norm, head(query));
+  for (int i = 0; i < layout.kv_heads; ++i) {
+    transform.apply(head(layout.first_key() + i), args.key_norm, slot(args.cache.keys(sequence, block, i)));
+    std::copy_n(head(layout.first_value() + i), kHeadWidth, slot(args.cache.values(sequence, block, i)));
+  }
+  if (!layout.indexed) return;
+  for (int query = layout.first_index_query(); query < layout.index_key(); ++query) {
+    transform.apply(head(query), args.index_query_norm, head(query));
+  }
+  transform.apply(head(layout.index_key()), args.index_key_norm, slot(args.cache.index_keys(sequence, block)));
+}
+
+}  // namespace
+
+void prepare_heads(const Workspace& work, const PrepareHeadsArgs& args) {
+  work.for_each(args.rows.count, [&](int64_t row, int /*thread*/) { prepare_row(args, row); });
+}
+
+}  // namespace sluice::cpu
