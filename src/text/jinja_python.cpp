@@ -234,6 +234,16 @@ class FunctionLiteral final : public jinja::expression {
   Function function_;
 };
 
+// The engine's identifier copies its whole table of built-in functions each time that it is read.
+class Variable final : public jinja::identifier {
+ public:
+  explicit Variable(const jinja::identifier& original) : identifier(original) {}
+  value execute_impl(jinja::context& context) const override {
+    value found = context.get_val(val);
+    return found->is_undefined() ? identifier::execute_impl(context) : found;
+  }
+};
+
 std::string name_of(const jinja::statement_ptr& node) {
   const auto* identifier = jinja::cast_stmt<jinja::identifier>(node);
   return identifier == nullptr ? "" : identifier->val;
@@ -279,6 +289,7 @@ void redirect_children(jinja::statement_ptr& node, Children Node::*... children)
 // The engine's own visitor gives only read access, and does not enter literals.
 void redirect(jinja::statement_ptr& node) {
   using namespace jinja;  // NOLINT(google-build-using-namespace)
+  if (const auto* name = cast_stmt<identifier>(node)) node = std::make_unique<Variable>(*name);
   redirect_filter(node);
   redirect_split(node);
   redirect_children(node, &if_statement::test, &if_statement::body, &if_statement::alternate);

@@ -1,0 +1,146 @@
+// Lets the Python tests compare the text layer with `tokenizers` and transformers: reads one JSON request from each
+// line of its input and answers it on one line. With --bench TOKENIZER_JSON [TEXT_FILE...] it times the tokenizer
+// instead.
+
+#include <fmt/format.h>
+
+#include <ctime>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <sstream>
+
+#include "base/fail.h"
+#include "text/chat_template.h"
+#include "text/json.h"
+#include "text/nfc.h"
+#include "text/tokenizer.h"
+#include "text/word_splitter.h"
+
+namespace sluice {
+namespace {
+
+std::string read_file(const std::string& path) {
+  const std::ifstream file(path, std::ios::binary);
+  if (!file) fail("cannot read {}", path);
+  std::ostringstream text;
+  text << file.rdbuf();
+  return text.str();
+}
+
+// Takes a message as transformers does.
+Message to_message(Json json) {
+  static const std::map<std::string, Role> roles = {{"root", Role::kRoot},           {"system", Role::kSystem},
+                                                    {"developer", Role::kDeveloper}, {"user", Role::kUser},
+                                                    {"assistant", Role::kAssistant}, {"tool", Role::kTool}};
+  Message message{.role = roles.at(json["role"]), .tool_call_id = json.value("tool_call_id", "")};
+  for (const Json& part : json["content"]) message.content.push_back({part.is_string() ? part : part["text"]});
+  if (json.contains("reasoning_content")) message.reasoning = json["reasoning_content"].get<std::string>();
+  for (const Json& call : json["tool_calls"]) {
+    message.tool_calls.push_back({call["id"], call["function"]["name"], call["function"]["arguments"].dump()});
+  }
+  for (const char* key : {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}) json.erase(key);
+  message.extra_json = json.dump();
+  return message;
+}
+
+// Takes the arguments of apply_chat_template.
+Conversation to_conversation(Json json) {
+  Conversation conversation{.add_generation_prompt = json.value("add_generation_prompt", false)};
+  for (const Json& message : json["conversation"]) conversation.messages.push_back(to_message(message));
+  for (const Json& tool : json["tools"]) conversation.tools.push_back({tool["function"].dump()});
+  for (const char* key : {"conversation", "tools", "add_generation_prompt"}) json.erase(key);
+  conversation.variables_json = json.dump();
+  return conversation;
+}
+
+class Probe {
+ public:
+  Json answer(const std::string& method, const Json& argument) {
+    if (method == "load_tokenizer") return tokenizer_.emplace(read_file(argument)).size();
+    if (method == "encode") return tokenizer_.value().encode(argument.get<std::string>());
+    if (method == "decode") return tokenizer_.value().decode(argument.get<std::vector<TokenId>>());
+    if (method == "normalize") return to_nfc(argument.get<std::string>());
+    if (method == "split") return split(argument["pattern"], argument["text"]);
+    if (method == "render") return template_.value().render(to_conversation(argument));
+    if (method == "encode_chat") return template_.value().encode(to_conversation(argument), tokenizer_.value());
+    if (method != "load_template") fail("unknown method {}", method);
+    template_.emplace(argument.value("source", ""), argument.value("config", ""));
+    return nullptr;
+  }
+
+ private:
+  static Json split(const std::string& pattern, const std::string& text) {
+    Json words = Json::array();
+    WordSplitter(pattern).split(text, [&](std::string_view word) { words.push_back(word); });
+    return words;
+  }
+
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<ChatTemplate> template_;
+};
+
+void serve() {
+  std::ios::sync_with_stdio(false);
+  Probe probe;
+  for (std::string line; std::getline(std::cin, line);) {
+    Json reply;
+    try {
+      const Json request = parse_json(line, "request");
+      reply["result"] = probe.answer(request["method"], request["argument"]);
+    } catch (const Error& error) {
+      reply = {{"error", error.what()}};
+    }
+    std::cout << reply.dump() << '\n' << std::flush;
+  }
+}
+
+// Processor time, so that other work on the machine matters less.
+double milliseconds(const auto& work) {
+  const std::clock_t start = std::clock();
+  work();
+  return 1e3 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
+}
+
+void bench(const std::string& tokenizer_path, std::span<char*> text_paths) {
+  const std::string file = read_file(tokenizer_path);
+  std::optional<Tokenizer> tokenizer;
+  fmt::print("load: {:.0f} ms\n", milliseconds([&] { tokenizer.emplace(file); }));
+
+  fmt::print("{:<16}{:>10}{:>10}{:>10}\n", "ms for a run of", "0.25 MB", "1 MB", "4 MB");
+  for (const std::string unit :
+       {"a", "A", " ", "\n", " \n", "7", "=", "]", "\u0301", "\u0301\u0323", "中", "한", "😀"}) {
+    fmt::print("{:<16}", Json(unit).dump(-1, ' ', /*ensure_ascii=*/true));
+    for (const size_t size : {1U << 18, 1U << 20, 1U << 22}) {
+      std::string text;
+      while (text.size() < size) text += unit;
+      fmt::print("{:>10.0f}", milliseconds([&] { tokenizer->encode(text); }));
+    }
+    fmt::print("\n");
+  }
+  for (const char* path : text_paths) {
+    const std::string text = read_file(path);
+    size_t count = 0;
+    const double time = milliseconds([&] { count = tokenizer->encode(text).size(); });
+    fmt::print("{}: {} bytes, {} tokens, {:.0f} ms\n", path, text.size(), count, time);
+  }
+}
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) {
+  const std::span<char*> args(argv, argc);
+  try {
+    if (args.size() > 2 && args[1] == std::string_view("--bench")) {
+      sluice::bench(args[2], args.subspan(3));
+    } else {
+      sluice::serve();
+    }
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

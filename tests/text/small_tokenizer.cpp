@@ -1,0 +1,48 @@
+#include "text/small_tokenizer.h"
+
+#include "base/fail.h"
+
+namespace sluice {
+
+std::string small_tokenizer_json() {
+  std::string vocabulary;
+  int spare_letter = 256;
+  for (int byte = 0; byte < 256; ++byte) {
+    const bool visible = (byte >= '!' && byte <= '~') || (byte >= 0xA1 && byte <= 0xAC) || byte >= 0xAE;
+    vocabulary += fmt::format(R"("\u{:04x}": {}, )", visible ? byte : spare_letter++, byte);
+  }
+  std::string added;
+  int id = 261;
+  for (const char* content :
+       {"]~b]", "[e~[", "]<]image[>[", "]<]minimax[>[", "<mm:think>", "</mm:think>", "<file", "<filename>"}) {
+    added +=
+        fmt::format(R"({}{{"id": {}, "content": "{}", "lstrip": false}})", added.empty() ? "" : ", ", id++, content);
+  }
+  return R"({"normalizer": {"type": "NFC"}, "post_processor": null, "decoder": {"type": "ByteLevel"},
+    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+      {"type": "Split", "behavior": "Removed", "invert": true, "pattern": {"Regex": ")"
+         R"([^\\r\\n\\p{L}\\p{N}]?[\\p{Lu}\\p{Lo}\\p{M}]*[\\p{Ll}\\p{Lo}\\p{M}]+|\\p{L}+|\\p{N}{1,3})"
+         R"(| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"}},
+      {"type": "ByteLevel", "add_prefix_space": false, "use_regex": false}]},
+    "model": {"type": "BPE", "dropout": null, "merges": ["a a", "aa aa", "a b", "b c", "a bc"], "vocab": {)" +
+         vocabulary + R"("aa": 256, "aaaa": 257, "ab": 258, "bc": 259, "abc": 260}}, "added_tokens": [)" + added + "]}";
+}
+
+const Tokenizer& small_tokenizer() {
+  static const Tokenizer tokenizer(small_tokenizer_json());
+  return tokenizer;
+}
+
+std::string replaced(std::string text, std::string_view from, std::string_view to) {
+  const size_t position = text.find(from);
+  if (position == std::string::npos) fail("the text does not hold {}", from);
+  return text.replace(position, from.size(), to);
+}
+
+std::string repeated(std::string_view unit, size_t count) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) text += unit;
+  return text;
+}
+
+}  // namespace sluice

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "text/tokenizer.h"
+
+namespace sluice {
+
+// A tokenizer.json with MiniMax's pipeline. Ids 0 to 255 are the bytes; then come "aa", "aaaa", "ab", "bc", "abc" (made
+// of "a" and "bc", which is never reached), and the added tokens. It is `{"key": value, ...}` with one space after each
+// colon and comma, so that tests can edit it as text.
+std::string small_tokenizer_json();
+const Tokenizer& small_tokenizer();
+
+std::string replaced(std::string text, std::string_view from, std::string_view to);
+std::string repeated(std::string_view unit, size_t count);
+
+}  // namespace sluice
