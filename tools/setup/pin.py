@@ -40,7 +40,7 @@ CONDA = {
     "libs-aarch64": ["libhwy=1.3.0", "pcre2=10.47"],
     "test-x86_64": [f"python={TEST_PYTHON}", "pip", "pytorch-cpu=2.13.0"],
     "test-aarch64": [f"python={TEST_PYTHON}", "pip"],
-    "lint-x86_64": ["clang-tools=22.1.0"],
+    "lint-x86_64": ["clang-tools=22.1.0", "clang-22=22.1.0"],  # the compiler brings stddef.h and its kin
 }
 
 # Name: the Python version, the processors, the requirements.
