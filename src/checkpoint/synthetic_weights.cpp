@@ -6,7 +6,7 @@
 // - Attention scores have a deviation of 3, so a few keys carry each head and a wrong choice of blocks shows.
 // - Attention passes on whatever all tokens have in common, and averages the rest away. A strong attention output
 //   would grow that common part layer by layer until every token chose the same experts, so its gain is modest.
-// - Gate and up have a deviation of 2.5, so SwiGLU's clamps at 7 act on about one value in 130.
+// - Gate and up have a deviation of 2.5, so SwiGLU's clamps at 7 act on a few values in a thousand.
 
 #include "checkpoint/synthetic_weights.h"
 
