@@ -1,0 +1,120 @@
+#pragma once
+
+// Inputs of the operations that use the paged cache.
+
+#include <map>
+
+#include "ops/call.h"
+
+namespace sluice {
+
+// Neighbouring positions of one sequence. A problem's rows are its stretches' positions, in order.
+struct Stretch {
+  int sequence = 0;
+  int first_position = 0;
+  int rows = 1;
+};
+
+struct CacheSizes {
+  int kv_heads = 4;
+  bool indexed = true;
+  bool far_pages = false;  // spread over kFarPoolBytes, as the pages of many layers are
+};
+
+inline constexpr uint64_t kFarPoolBytes = uint64_t{9} << 29;  // offsets need more than 32 bits
+
+// One layer of a cache, in shuffled pages that start as poison. Each lies between planes of other layers, and blocks
+// without a page map to one that stays poison.
+class PagedCache {
+ public:
+  using Pages = std::map<std::pair<int, int>, std::vector<Bf16>>;  // by sequence and block
+
+  explicit PagedCache(const CacheSizes& sizes) : sizes_(sizes) {}
+
+  // One head's values at a position. The first adds the page if it is missing.
+  std::span<Bf16> write(int sequence, int position, int plane);
+  std::span<const Bf16> at(int sequence, int position, int plane) const;
+
+  // Gives each page its place, once all have been added.
+  KvLayer place(Device& device);
+  void upload(Device& device) const;
+  PagedCache download(Device& device) const;
+
+  const Pages& pages() const { return pages_; }
+
+ private:
+  size_t page_values() const;
+
+  CacheSizes sizes_;
+  Pages pages_;
+  std::vector<int> places_;
+  size_t page_bytes_ = 0;
+  Buffer pool_ = no_buffer();
+  DeviceArray<int32_t> table_;
+};
+
+class CacheProblem : public Problem {
+ public:
+  int sequence(int row) const { return sequences_[row][0]; }
+  int position(int row) const { return positions_[row][0]; }
+  int value_plane(int head) const { return layout.kv_heads + head; }
+  int index_plane() const { return 2 * layout.kv_heads; }
+
+  const HeadLayout layout;
+  Table<Bf16> projections;
+  PagedCache cache;
+
+  void spoil(int row) override { fill_with_nan(projections[row]); }
+
+ protected:
+  CacheProblem(Backend& backend, const std::vector<Stretch>& stretches, const CacheSizes& sizes);
+
+  // Fills planes with random values, from position 0 to each sequence's last row.
+  void fill_history(int first_plane, int planes);
+  Rows place_rows(Call& call, const Batch& batch);
+  // Uploads the cache at the first run, after which edits to it have no effect.
+  KvLayer layer();
+
+  Random random_{4};
+
+ private:
+  Table<int32_t> sequences_;
+  Table<int32_t> positions_;
+  std::vector<RowRun> runs_;
+  KvLayer layer_;
+};
+
+// A row's result has the projections' layout, with the cached heads read back from the cache.
+class HeadsProblem : public CacheProblem {
+ public:
+  HeadsProblem(Backend& backend, const std::vector<Stretch>& stretches, const CacheSizes& sizes);
+  Table<float> run(const Batch& batch) override;
+
+  Table<float> norms;  // of queries, keys, index queries and the index key
+  std::array<float, kRotaryWidth / 2> frequencies{};
+  float amplitude = 1;
+  float epsilon = 1e-6F;
+};
+
+class SelectionProblem : public CacheProblem {
+ public:
+  SelectionProblem(Backend& backend, const std::vector<Stretch>& stretches, const CacheSizes& sizes);
+  Table<float> run(const Batch& batch) override;
+
+  SelectionRule rule{.kept = 16, .initial = 0, .local = 1};
+};
+
+// Each row and KV head has its own random selection. With `kept` 0 there is none, and attention is full.
+class AttentionProblem : public CacheProblem {
+ public:
+  AttentionProblem(Backend& backend, const std::vector<Stretch>& stretches, const CacheSizes& sizes, int kept);
+  Table<float> run(const Batch& batch) override;
+
+  std::vector<int> blocks(int row, int kv_head) const;
+
+ private:
+  int kept_;
+  Table<int32_t> selection_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,189 @@
+// Reply rows of NVFP4 experts have one right answer, bit for bit, wherever they run.
+
+#include "ops/checks.h"
+#include "ops/weight_problems.h"
+
+namespace sluice {
+namespace {
+
+// The five steps of ops/expert_mlp.h for a matrix's distinct rows, written without BlockQuantizer.
+class IntegerProduct {
+ public:
+  explicit IntegerProduct(const StoredMatrix& stored)
+      : doubled_(stored.codes.rows, stored.columns),
+        scales_(stored.codes.rows, stored.columns / 16),
+        output_scale_(stored.output_scale) {
+    for (int row = 0; row < doubled_.rows; ++row) {
+      for (int column = 0; column < doubled_.width; ++column) {
+        doubled_[row][column] = static_cast<int16_t>(2 * stored.element(row, column));
+        scales_[row][column / 16] = static_cast<float>(stored.block_scale(row, column));
+      }
+    }
+  }
+
+  std::vector<float> operator()(std::span<const Bf16> input) const {
+    Table<float> accumulators(doubled_.rows, 16);
+    for (int block = 0; block < scales_.width; ++block) {
+      const size_t first = size_t{16} * block;
+      float largest = 0x1p-95F;
+      for (int i = 0; i < 16; ++i) largest = std::max(largest, std::abs(to_float(input[first + i])));
+      const int shift = 13 - std::ilogb(largest);
+      std::array<int16_t, 16> integers{};
+      for (int i = 0; i < 16; ++i) {
+        integers[i] = static_cast<int16_t>(std::nearbyint(std::ldexp(to_float(input[first + i]), shift)));
+      }
+      const float step = std::ldexp(0.5F, -shift);
+      for (int row = 0; row < doubled_.rows; ++row) {
+        int dot = 0;
+        for (int i = 0; i < 16; ++i) dot += integers[i] * doubled_[row][first + i];
+        accumulators[row][block % 16] += static_cast<float>(dot) * (scales_[row][block] * step);
+      }
+    }
+    std::vector<float> sums(doubled_.rows);
+    for (int row = 0; row < doubled_.rows; ++row) {
+      for (int half = 8; half > 0; half /= 2) {
+        for (int i = 0; i < half; ++i) accumulators[row][i] += accumulators[row][i + half];
+      }
+      sums[row] = accumulators[row][0] * output_scale_;
+    }
+    return sums;
+  }
+
+ private:
+  Table<int16_t> doubled_;
+  Table<float> scales_;
+  float output_scale_;
+};
+
+Table<float> written_arithmetic(const ExpertProblem& problem) {
+  std::vector<std::array<IntegerProduct, 3>> products;
+  products.reserve(problem.experts.size());
+  for (const auto& [gate_up, down] : problem.experts) {
+    products.push_back(
+        {IntegerProduct(gate_up.stored), IntegerProduct(gate_up.up.value()), IntegerProduct(down.stored)});
+  }
+  const int width = problem.shape.hidden_width();
+  Table<float> expected(problem.rows(), problem.picks.width * width);
+  in_parallel(problem.rows(), [&](int row) {
+    for (int pick = 0; pick < problem.picks.width; ++pick) {
+      const auto& [gate, up, down] = products[problem.distinct_expert(row, pick)];
+      const std::vector<float> gates = gate(problem.input[row]);
+      const std::vector<float> ups = up(problem.input[row]);
+      std::vector<Bf16> inner(problem.shape.inner_width());
+      for (size_t i = 0; i < inner.size(); ++i) {
+        inner[i] = to_bf16(kModelSwiglu(gates[i % gates.size()], ups[i % ups.size()]));
+      }
+      const std::vector<float> sums = down(inner);
+      for (int i = 0; i < width; ++i) expected[row][pick * width + i] = to_float(to_bf16(sums[i % sums.size()]));
+    }
+  });
+  return expected;
+}
+
+// Rounding to bf16 hides most changes in the order of an fp32 sum. Where inputs repeat every kDistinctWeightRows
+// blocks, as the inner values do, this makes each period undo the one before. Only the order's own rounding errors are
+// left.
+void make_sums_cancel(StoredMatrix& stored) {
+  constexpr int kPeriod = kDistinctWeightRows;
+  for (int row = 0; row < stored.codes.rows; ++row) {
+    for (int block = 0; block < stored.scales.width; ++block) {
+      if (block / kPeriod % 2 == 1) {
+        stored.scales[row][block] = stored.scales[row][block - kPeriod];
+        for (int i = 8 * block; i < 8 * block + 8; ++i)
+          stored.codes[row][i] = stored.codes[row][i - 8 * kPeriod] ^ 0x88;
+      } else if (block + kPeriod >= stored.scales.width) {
+        stored.scales[row][block] = 0;
+      }
+    }
+  }
+}
+
+class ExpertBits : public BackendTest {
+ protected:
+  static void check(ExpertProblem& problem, std::initializer_list<int> row_counts) {
+    const Table<float> expected = written_arithmetic(problem);
+    for (const int rows : row_counts) {
+      ASSERT_TRUE(same_bits(problem.run({RowKind::kReply, counting(rows)}), expected, {"pick", problem.input.width}))
+          << rows << " rows, widths " << problem.input.width << " and " << problem.shape.inner_width();
+    }
+  }
+};
+
+TEST_P(ExpertBits, ModelShape) {
+  ExpertProblem problem(backend(), 40, {});
+  check(problem, {1, 4, 5, 11, 40});
+}
+
+TEST_P(ExpertBits, WidthsThatFillTheAccumulatorsUnevenly) {
+  for (const auto& [hidden, inner] : {std::pair{128, 128}, {256, 384}, {384, 256}, {1152, 640}}) {
+    ExpertProblem problem(backend(), 70, {.hidden_width = hidden, .inner_width = inner, .experts = 6});
+    check(problem, {1, 2, 3, 7, 8, 9, 17, 70});
+  }
+}
+
+TEST_P(ExpertBits, OrderOfTheFirstSums) {
+  ExpertProblem problem(backend(), 5, {});
+  for (auto& expert : problem.experts) make_sums_cancel(expert.gate_up.stored);
+  problem.upload_experts();
+  for (int row = 0; row < problem.rows(); ++row) {
+    for (int i = 0; i < problem.input.width; ++i) problem.input[row][i] = problem.input[row][i % kDistinctWeightRows];
+  }
+  check(problem, {1, 5});
+}
+
+TEST_P(ExpertBits, OrderOfTheSecondSums) {
+  ExpertProblem problem(backend(), 5, {});
+  for (auto& expert : problem.experts) make_sums_cancel(expert.down.stored);
+  problem.upload_experts();
+  check(problem, {1, 5});
+}
+
+TEST_P(ExpertBits, EveryScaleAndExtremeInputs) {
+  ExpertProblem problem(backend(), 24, {.hidden_width = 512, .inner_width = 384, .experts = 6});
+  Random random(3);
+  for (auto& [gate_up, down] : problem.experts) {
+    for (StoredMatrix* stored : {&gate_up.stored, &gate_up.up.value(), &down.stored}) {
+      for (uint8_t& scale : stored->scales.values) scale = random.below(0x7F);
+      stored->output_scale /= 32;
+    }
+  }
+  problem.upload_experts();
+  // Rows of: outliers, whose neighbours round; the largest integers; values around the lowest step; zeros; huge values.
+  for (int row = 0; row < problem.rows(); ++row) {
+    for (Bf16& value : problem.input[row]) {
+      const float bell = to_float(value);
+      const std::array extremes{std::ldexp(bell, 2 - random.below(18)), std::copysign(255.0F / 128, bell),
+                                std::ldexp(bell, -92 - row / 2),        0.0F,
+                                random.below(16) == 0 ? bell : -0.0F,   bell * 1e20F};
+      value = to_bf16(extremes[row % extremes.size()]);
+    }
+  }
+  check(problem, {24});
+}
+
+TEST_P(ExpertBits, OneValueThatIsNotFiniteMakesItsRowNan) {
+  ExpertProblem problem(backend(), 3, {.hidden_width = 256, .inner_width = 128, .experts = 6});
+  problem.input[0][5] = to_bf16(INFINITY);
+  problem.input[1][255] = to_bf16(-INFINITY);
+  problem.input[2][100] = to_bf16(NAN);
+  const Table<float> got = problem.run(problem.all_rows());
+  EXPECT_TRUE(same_bits(got, Table<float>(got.rows, got.width, to_float(to_bf16(NAN)))));
+}
+
+SLUICE_ON_EACH_BACKEND(ExpertBits);
+
+TEST(ExpertBitsOnCuda, EqualTheCpus) {
+  std::unique_ptr<Backend> gpu;
+  try {
+    gpu = open_cuda_backend();
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const std::unique_ptr<Backend> cpu = open_cpu_backend(usable_cores());
+  ExpertProblem on_gpu(*gpu, 40, {});
+  ExpertProblem on_cpu(*cpu, 40, {});
+  EXPECT_TRUE(same_bits(on_gpu.run(on_gpu.all_rows()), on_cpu.run(on_cpu.all_rows()), {"pick", on_cpu.input.width}));
+}
+
+}  // namespace
+}  // namespace sluice
