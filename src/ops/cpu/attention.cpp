@@ -31,9 +31,7 @@ class HeadGroup {
 
   void spread_queries(HeadLanes& out) const {
     const Bf16* row = row_of(args_.queries, row_, args_.query_stride);
-    std::array<const Bf16*, kLanes> queries{};
-    for (int i = 0; i < kLanes; ++i) queries[i] = row_of(row, head_ * kQueriesPerKvHead + i, kHeadWidth);
-    kernels_.spread_queries(queries, out);
+    kernels_.spread_queries(row_of(row, head_, kQueriesPerKvHead * kHeadWidth), out);
   }
 
   // `nth` is below blocks().

@@ -22,23 +22,25 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Each group builds on those before it.
-#include "ops/cpu/simd/vectors.inc"
+// These have no include guards and include nothing themselves. Each group builds on those before it.
+#include "ops/cpu/simd/vectors-inl.h"
 
-#include "ops/cpu/simd/outer_product.inc"
-#include "ops/cpu/simd/tiles.inc"
+#include "ops/cpu/simd/outer_product-inl.h"
+#include "ops/cpu/simd/tiles-inl.h"
 
-#include "ops/cpu/simd/attention.inc"
-#include "ops/cpu/simd/float_products.inc"
-#include "ops/cpu/simd/integer_product.inc"
-#include "ops/cpu/simd/logits.inc"
+#include "ops/cpu/simd/attention-inl.h"
+#include "ops/cpu/simd/float_products-inl.h"
+#include "ops/cpu/simd/indexer-inl.h"
+#include "ops/cpu/simd/integer_product-inl.h"
+#include "ops/cpu/simd/logits-inl.h"
 
 constexpr Kernels kKernels{
     .stream_product = stream_product,
     .integer_product = integer_product,
     .blocked_product = blocked_product,
-    .spread_queries = spread_queries,
+    .widen_head = widen_head,
     .score_block = score_block,
+    .spread_queries = spread_queries,
     .attend_block = attend_block,
     .merge_attention = merge_attention,
     .finish_attention = finish_attention,

@@ -40,7 +40,7 @@ constexpr std::array<uint8_t, kTileColumns> decoded_columns(WeightFormat format)
     const int step = place / kLanes;
     const int t = place % kLanes / 4;
     const int word = place % 4;
-    int column = place;
+    int column = 2 * (place % 32) + place / 32;
     if (format == WeightFormat::kBf16) column = 16 * t + 8 * (step / 2) + 2 * word + step % 2;
     if (format == WeightFormat::kNvfp4) column = 16 * t + 8 * (word % 2) + nibble_column(2 * step + word / 2);
     columns[place] = static_cast<uint8_t>(column);
@@ -82,7 +82,11 @@ struct alignas(64) GemmScratch {
   std::array<float, kGemmRows * kGemmStrips * kStripRows> sums;
 };
 
-// Attention and the indexer give each query a lane, so their maxima and sums never cross lanes.
+struct alignas(64) Head {
+  std::array<float, kHeadWidth> values;
+};
+
+// Attention gives each query of a KV head a lane, so its maxima and sums never cross lanes.
 static_assert(kQueriesPerKvHead == kLanes);
 using PerQuery = std::array<float, kLanes>;
 
@@ -105,9 +109,11 @@ struct Kernels {
   // A sum takes the columns in order. It is for kGemmStrips strips and up to kGemmRows rows.
   void (*blocked_product)(const Product& product, const Bf16* const* inputs, GemmScratch& scratch);
 
-  void (*spread_queries)(const std::array<const Bf16*, kLanes>& queries, HeadLanes& out);
-  // NaNs are passed over.
-  void (*score_block)(const HeadLanes& queries, const Bf16* keys, PerQuery& largest);
+  void (*widen_head)(const Bf16* head, Head& out);
+  // Each query's largest dot product with a block's keys, passing over NaNs. There are up to kLanes queries.
+  void (*score_block)(const Head* queries, int count, const Bf16* keys, PerQuery& largest);
+
+  void (*spread_queries)(const Bf16* queries, HeadLanes& out);
   void (*attend_block)(const HeadLanes& queries, const Bf16* keys, const Bf16* values, int positions,
                        PartialAttention& out);
   void (*merge_attention)(const PartialAttention& later, PartialAttention& merged);

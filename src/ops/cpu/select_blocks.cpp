@@ -47,17 +47,15 @@ QueryGroup group_from(const SelectBlocksArgs& args, int first) {
 void score_blocks(const Kernels& kernels, const SelectBlocksArgs& args, const QueryGroup& group, int first_block,
                   PerQuery* scores) {
   const int kv_heads = args.cache.kv_heads;
-  std::array<const Bf16*, kLanes> pointers{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const int query = group.first + std::min(lane, group.count - 1);
+  std::array<Head, kLanes> queries;
+  for (int i = 0; i < group.count; ++i) {
+    const int query = group.first + i;
     const Bf16* row = row_of(args.index_queries, query / kv_heads, args.query_stride);
-    pointers[lane] = row_of(row, query % kv_heads, kHeadWidth);
+    kernels.widen_head(row_of(row, query % kv_heads, kHeadWidth), queries[i]);
   }
-  HeadLanes queries;
-  kernels.spread_queries(pointers, queries);
   for (int block = first_block; block < std::min(first_block + kTaskBlocks, group.end_block); ++block) {
     const auto* keys = reinterpret_cast<const Bf16*>(args.cache.index_keys(group.sequence, block));
-    kernels.score_block(queries, keys, scores[block]);
+    kernels.score_block(queries.data(), group.count, keys, scores[block]);
   }
 }
 

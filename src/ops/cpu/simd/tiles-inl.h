@@ -6,14 +6,18 @@ constexpr int kTileRowBytes = 64;  // every format stores its codes in lines of 
 // A tile's row, exactly, in the order of decoded_columns.
 using DecodedRow = std::array<Floats, kRowVectors>;
 
-// Two vectors of E4M3 values, times kWidenedE4m3Factor.
-HWY_INLINE void widen_e4m3(const std::byte* codes, Floats& first, Floats& second) {
-  const auto extended = hn::PromoteTo(kI16, load_as(hn::Rebind<int8_t, decltype(kI16)>(), codes));
-  const auto bits = hn::AndNot(hn::Set(kI16, 0x4000), hn::ShiftLeft<7>(extended));  // drops the sign's copy
+// Two vectors of E4M3 values times kWidenedE4m3Factor, from their codes as signed bytes times 128.
+HWY_INLINE void widen_shifted_e4m3(hn::Vec<decltype(kI16)> shifted, Floats& first, Floats& second) {
+  const auto bits = hn::AndNot(hn::Set(kI16, 0x4000), shifted);  // drops the sign's copy
   const hn::Rebind<int16_t, FloatTag> half;
   const hn::Rebind<hwy::float16_t, FloatTag> binary16;
   first = hn::PromoteTo(kF32, hn::BitCast(binary16, hn::LowerHalf(half, bits)));
   second = hn::PromoteTo(kF32, hn::BitCast(binary16, hn::UpperHalf(half, bits)));
+}
+
+HWY_INLINE void widen_e4m3(const std::byte* codes, Floats& first, Floats& second) {
+  const auto extended = hn::PromoteTo(kI16, load_as(hn::Rebind<int8_t, decltype(kI16)>(), codes));
+  widen_shifted_e4m3(hn::ShiftLeft<7>(extended), first, second);
 }
 
 // Twice the E2M1 value of each byte's low nibble, plus `kBias`.
@@ -21,7 +25,12 @@ template <int kBias>
 HWY_INLINE Bytes look_up_e2m1(Words codes) {
   const auto doubled = hn::Dup128VecFromValues(kI8, 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
   const Bytes table = hn::BitCast(kU8, doubled + hn::Set(kI8, kBias));
+#if HWY_TARGET == HWY_AVX3_DL
+  // The table repeats across the register, so this needs no mask.
+  return Bytes{_mm512_maskz_permutexvar_epi8(~0ULL, codes.raw, table.raw)};
+#else
   return hn::TableLookupBytes(table, hn::BitCast(kU8, codes & hn::Set(kU32, 0x0F0F0F0F)));
+#endif
 }
 
 template <WeightFormat kFormat>
@@ -38,8 +47,8 @@ class Tile<WeightFormat::kBf16> {
       const std::byte* line = codes_ + ((half * 2 + i) * kHalfStripRows + g) * kTileRowBytes;
       for (int part = 0; part < kParts; ++part) {
         const Words pairs = load_as(kU32, line + part * sizeof(Words));
-        out[2 * i * kParts + part] = hn::BitCast(kF32, hn::ShiftLeft<16>(pairs));
-        out[(2 * i + 1) * kParts + part] = hn::BitCast(kF32, pairs & hn::Set(kU32, 0xFFFF0000));
+        out[2 * i * kParts + part] = first_of_pairs(pairs);
+        out[(2 * i + 1) * kParts + part] = second_of_pairs(pairs);
       }
     }
     return out;
@@ -64,12 +73,16 @@ class Tile<WeightFormat::kMxfp8> {
   HWY_INLINE DecodedRow row(int g, int half) const {
     const std::byte* line = codes_ + (half * kHalfStripRows + g) * kTileRowBytes;
     DecodedRow out;
-    for (int v = 0; v < kRowVectors; v += 2) {
-      const Floats scale = hn::Set(kF32, scales_[(g * 2 + v * kWidth / kMxfp8Block) * 2 + half]);
-      widen_e4m3(line + v * kWidth, out[v], out[v + 1]);
-      out[v] *= scale;
-      out[v + 1] *= scale;
+    for (int part = 0; part < kParts; ++part) {
+      const auto codes = load_as(kI8, line + part * sizeof(Bytes));
+      for (int parity = 0; parity < 2; ++parity) {
+        // One multiply picks the even or the odd bytes, extends their signs and shifts them.
+        const Bytes picker = hn::BitCast(kU8, hn::Set(kU32, 0x00800080U << (8 * parity)));
+        const int v = 2 * (parity * kParts + part);
+        widen_shifted_e4m3(hn::SatWidenMulPairwiseAdd(kI16, picker, codes), out[v], out[v + 1]);
+      }
     }
+    for (int v = 0; v < kRowVectors; ++v) out[v] *= hn::Set(kF32, scales_[(g * 2 + v / kParts % 2) * 2 + half]);
     return out;
   }
 

@@ -22,13 +22,14 @@ HWY_INLINE void decode_quads(const std::byte* codes, DecodedBlocks& out) {
 
 // The words of a QuantizedTile's array that meet the blocks from `first_block` on.
 template <class D>
-HWY_INLINE hn::Vec<D> load_places(D d, const void* places, int first_block) {
-  if constexpr (hn::MaxLanes(hn::Repartition<float, D>()) > QuantizedTile::kPlaces) {
-    const auto once = load_as(hn::Half<D>(), places);
-    return hn::Combine(d, once, once);
-  } else {
-    return load_as(d, static_cast<const int32_t*>(places) + first_block % QuantizedTile::kPlaces);
-  }
+HWY_INLINE hn::Vec<D> load_places(D d, const void* places, [[maybe_unused]] int first_block) {
+#if HWY_TARGET == HWY_AVX3_DL
+  // Highway has no broadcast of 32 bytes, and its Combine would cost a shuffle.
+  return hn::BitCast(d, Ints{_mm512_maskz_broadcast_i64x4(0xFF, load_as(hn::Half<decltype(kI32)>(), places).raw)});
+#else
+  static_assert(kWidth <= QuantizedTile::kPlaces);
+  return load_as(d, static_cast<const int32_t*>(places) + first_block % QuantizedTile::kPlaces);
+#endif
 }
 
 HWY_INLINE Ints block_dots(const DecodedBlocks& blocks, const QuantizedTile& input, int first_block) {

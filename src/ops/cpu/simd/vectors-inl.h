@@ -57,11 +57,15 @@ HWY_INLINE V lowered_to(V value, V ceiling) {
   return hn::IfThenElse(value > ceiling, ceiling, value);
 }
 
+// The two bf16 values in each word.
+HWY_INLINE Floats first_of_pairs(Words pairs) { return hn::BitCast(kF32, hn::ShiftLeft<16>(pairs)); }
+HWY_INLINE Floats second_of_pairs(Words pairs) { return hn::BitCast(kF32, pairs & hn::Set(kU32, 0xFFFF0000)); }
+
 // `count` is a multiple of kLanes.
 HWY_INLINE void widen(const Bf16* values, int count, float* out) {
   const hn::Rebind<uint16_t, FloatTag> narrow;
   for (int i = 0; i < count; i += kWidth) {
-    hn::Store(hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, load_as(narrow, values + i)))), kF32, out + i);
+    hn::Store(first_of_pairs(hn::PromoteTo(kU32, load_as(narrow, values + i))), kF32, out + i);
   }
 }
 
@@ -105,10 +109,11 @@ HWY_INLINE hn::Vec<D> activate(D d, const Swiglu& swiglu, hn::Vec<D> gate, hn::V
 
 using Square = std::array<Floats, kWidth>;
 
-// The columns of a square of floats whose rows are `stride` apart.
-HWY_INLINE Square load_transposed(const float* from, ptrdiff_t stride) {
+// The columns of a square of 32-bit words.
+HWY_INLINE Square load_transposed(const void* from, size_t row_bytes) {
   Square square;
-  for (int row = 0; row < kWidth; ++row) square[row] = hn::Load(kF32, from + row * stride);
+  for (int row = 0; row < kWidth; ++row)
+    square[row] = load_as(kF32, static_cast<const std::byte*>(from) + row * row_bytes);
   HWY_UNROLL(4)
   for (int span = 1; span < kWidth; span *= 2) {
     const Square before = square;
@@ -124,7 +129,7 @@ HWY_INLINE Square load_transposed(const float* from, ptrdiff_t stride) {
 HWY_NOINLINE void transpose(const float* from, int rows, int columns, float* out) {
   for (int row = 0; row < rows; row += kWidth) {
     for (int column = 0; column < columns; column += kWidth) {
-      const Square square = load_transposed(from + row * columns + column, columns);
+      const Square square = load_transposed(from + row * columns + column, columns * sizeof(float));
       for (int i = 0; i < kWidth; ++i) hn::Store(square[i], kF32, out + (column + i) * rows + row);
     }
   }

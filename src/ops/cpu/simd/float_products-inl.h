@@ -87,7 +87,7 @@ HWY_NOINLINE void decode_into_panel(const std::byte* tile_start, float* panel) {
   HWY_UNROLL(1)
   for (int place = 0; place < kTileColumns; place += kWidth) {
     for (int row = 0; row < kStripRows; row += kWidth) {
-      const Square square = load_transposed(&rows[row * kTileColumns + place], kTileColumns);
+      const Square square = load_transposed(&rows[row * kTileColumns + place], kTileColumns * sizeof(float));
       for (int i = 0; i < kWidth; ++i) hn::Store(square[i], kF32, panel + kColumns[place + i] * kPanelColumns + row);
     }
   }

@@ -4,14 +4,14 @@ using BlockScores = std::array<float, kBlockTokens * kLanes>;  // [position][que
 
 constexpr float kScoreScale = 0.08838834764831845F;  // 1 / sqrt(kHeadWidth)
 
-void spread_queries(const std::array<const Bf16*, kLanes>& queries, HeadLanes& out) {
+void spread_queries(const Bf16* queries, HeadLanes& out) {
   alignas(64) std::array<float, kLanes * kHeadWidth> widened;
-  for (int query = 0; query < kLanes; ++query) widen(queries[query], kHeadWidth, &widened[query * kHeadWidth]);
+  widen(queries, kLanes * kHeadWidth, widened.data());
   transpose(widened.data(), kLanes, kHeadWidth, out.values.data());
 }
 
 // Keys and values are widened a few at a time, to stay in the first-level cache.
-HWY_NOINLINE void score_keys(const HeadLanes& queries, const Bf16* keys, int positions, BlockScores& scores) {
+HWY_INLINE void score_keys(const HeadLanes& queries, const Bf16* keys, int positions, BlockScores& scores) {
   constexpr int kAtOnce = rows_in_registers(kLanes);
   alignas(64) std::array<float, kAtOnce * kHeadWidth> widened;
   std::fill_n(scores.begin(), positions * kLanes, 0.0F);
@@ -41,14 +41,6 @@ HWY_INLINE Floats largest_score(const BlockScores& scores, int positions, int la
   return largest;
 }
 
-void score_block(const HeadLanes& queries, const Bf16* keys, PerQuery& largest) {
-  alignas(64) BlockScores scores;
-  score_keys(queries, keys, kBlockTokens, scores);
-  for (int lane = 0; lane < kLanes; lane += kWidth) {
-    hn::StoreU(largest_score(scores, kBlockTokens, lane), kF32, &largest[lane]);
-  }
-}
-
 HWY_INLINE Floats softmax_weight(Floats score, Floats largest) {
   return exact_exp(kF32, (score - largest) * hn::Set(kF32, kScoreScale));
 }
@@ -64,7 +56,7 @@ void attend_block(const HeadLanes& queries, const Bf16* keys, const Bf16* values
       float* score = &scores[i * kLanes + lane];
       const Floats weight = softmax_weight(hn::Load(kF32, score), largest);
       total += weight;
-      hn::Store(hn::BitCast(kF32, hn::ShiftLeft<16>(bf16_bits(kF32, weight))), kF32, score);
+      hn::Store(first_of_pairs(bf16_bits(kF32, weight)), kF32, score);
     }
     hn::Store(largest, kF32, &out.largest_score[lane]);
     hn::Store(total, kF32, &out.total_weight[lane]);
