@@ -50,9 +50,10 @@ Prompt remove_tags(std::string_view tagged) {
 
 std::string readable(const Error& error) { return repair_utf8(remove_tags(error.what()).text); }
 
-const std::string& checked_text(const std::string& text, const std::string& field) {
-  if (const auto offset = find_invalid_utf8(text))
+std::string_view checked_text(std::string_view text, const std::string& field) {
+  if (const auto offset = find_invalid_utf8(text)) {
     throw InvalidInput(field, fmt::format("not UTF-8 at byte {}", *offset));
+  }
   return text;
 }
 

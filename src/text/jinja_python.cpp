@@ -128,16 +128,16 @@ class JsonWriter {
     constexpr std::string_view kEscapes = "\"\\bfnrt";
     out_ += '"';
     while (!text.empty()) {
-      const char* start = text.data();
+      const std::string_view before = text;
       const int code = take_character(text);
-      if (const size_t index = kEscaped.find(*start); index != std::string_view::npos) {
+      if (const size_t index = kEscaped.find(before[0]); index != std::string_view::npos) {
         out_ += {'\\', kEscapes[index]};
       } else if (ascii_only_ && code > 0xFFFF) {
         out_ += fmt::format("\\u{:04x}\\u{:04x}", 0xD800 + ((code - 0x10000) >> 10), 0xDC00 + (code & 0x3FF));
       } else if ((ascii_only_ && code > '~') || (code >= 0 && code < ' ')) {
         out_ += fmt::format("\\u{:04x}", code);
       } else {
-        out_.append(start, text.data());
+        out_ += before.substr(0, before.size() - text.size());
       }
     }
     out_ += '"';

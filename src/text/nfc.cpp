@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace sluice {
@@ -68,11 +69,15 @@ class Segment {
   }
 
  private:
-  // utf8proc's own sort takes quadratic time on a long run of marks.
+  // Marks of one class keep their order. utf8proc's own sort takes quadratic time on a long run of marks.
   void sort_marks() {
     for (auto first = codes_.begin(); first != codes_.end();) {
       const auto last = std::ranges::find(first + 1, codes_.end(), 0, combining_class);
-      if (last - first > 1) std::ranges::stable_sort(first, last, {}, combining_class);
+      if (!std::ranges::is_sorted(first, last, {}, combining_class)) {
+        std::map<int, std::vector<CodePoint>> by_class;
+        for (auto code = first; code != last; ++code) by_class[combining_class(*code)].push_back(*code);
+        for (const auto& [rank, marks] : by_class) first = std::ranges::copy(marks, first).out;
+      }
       first = last;
     }
   }
