@@ -8,7 +8,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "checkpoint/json.h"
 #include "checkpoint/rope_config.h"
@@ -34,8 +33,7 @@ void allow_only_text(const JsonValue& value, std::string_view supported) {
 }
 
 void allow_only_number(const JsonValue& value, int supported) {
-  constexpr double kAny = std::numeric_limits<float>::max();
-  if (value && value.number(-kAny, kAny) != supported) value.refuse(fmt::format("only {} is supported", supported));
+  if (value) value.integer(supported, supported);
 }
 
 void check_features(const JsonValue& root, const JsonValue& text) {

@@ -2,6 +2,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
+#include <charconv>
 #include <limits>
 #include <map>
 #include <memory>
@@ -20,13 +22,28 @@
 namespace sluice {
 namespace {
 
-constexpr uint64_t kMaxShardBytes = 1024 * kGiB;
-
 struct SynthArguments {
   std::string folder;
   SyntheticSpec spec;
   uint64_t shard_bytes = kDefaultShardBytes;
 };
+
+// CLI11's own reader of sizes refuses "1.5GB" and wraps "-5GB" round.
+uint64_t parse_shard_size(const std::string& text) {
+  static const std::map<std::string, double> kUnits{
+      {"", 1},     {"b", 1},      {"k", 1e3}, {"kb", 1e3}, {"kib", 1024}, {"m", 1e6},
+      {"mb", 1e6}, {"mib", kMiB}, {"g", 1e9}, {"gb", 1e9}, {"gib", kGiB},
+  };
+  constexpr double kLargest = 1024 * kGiB;
+  double amount = 0;
+  std::string suffix = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  std::erase(suffix, ' ');
+  std::ranges::transform(suffix, suffix.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  const double bytes = kUnits.contains(suffix) ? amount * kUnits.at(suffix) : 0;
+  if (bytes >= 1 && bytes <= kLargest) return static_cast<uint64_t>(bytes);
+  throw CLI::ValidationError("--shard-size",
+                             fmt::format("expected a size up to 1024GiB, such as 500MB or 1.5GiB, not '{}'", text));
+}
 
 template <typename Value>
 CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& target,
@@ -43,10 +60,9 @@ CLI::Option* add_choice(CLI::App& command, const std::string& flag, Value& targe
   return command.add_option_function<std::string>(flag, choose, help)->type_name("NAME");
 }
 
-CLI::Option* add_file(CLI::App& command, const std::string& flag, std::optional<GivenFile>& target,
-                      const std::string& help) {
+void add_file(CLI::App& command, const std::string& flag, std::optional<GivenFile>& target, const std::string& help) {
   const auto read = [&target](const std::string& path) { target = GivenFile{path, read_text_file(path)}; };
-  return command.add_option_function<std::string>(flag, read, help)->type_name("FILE");
+  command.add_option_function<std::string>(flag, read, help)->type_name("FILE");
 }
 
 // The flags that --config replaces.
@@ -106,17 +122,21 @@ void add_synth_command(CLI::App& app) {
   command.add_option("--seed", spec.seed, "The same seed gives the same bytes (default: 0)")
       ->transform(whole_number(0, std::numeric_limits<int>::max()))
       ->type_name("N");
-  command.add_option("--shard-size", arguments->shard_bytes, "Such as 500MB or 2GiB (default: 5GB)")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-      ->check(CLI::Range(uint64_t{1}, kMaxShardBytes).description(""))
+  const auto set_shard_size = [arguments](const std::string& text) { arguments->shard_bytes = parse_shard_size(text); };
+  command.add_option_function<std::string>("--shard-size", set_shard_size, "Such as 500MB or 2GiB (default: 5GB)")
       ->type_name("SIZE");
-  CLI::Option* config =
-      add_file(command, "--config", spec.config, "Copy this config.json, and take the shapes from it");
-  for (CLI::Option* flag : shape_flags) config->excludes(flag);
+  add_file(command, "--config", spec.config, "Copy this config.json, and take the shapes from it");
   add_file(command, "--tokenizer", spec.tokenizer, "Copy this tokenizer.json");
   add_file(command, "--chat-template", spec.chat_template, "Copy this chat template");
 
-  command.callback([arguments, &command] { run_synth(*arguments, command.count("--vocabulary") > 0); });
+  command.callback([arguments, shape_flags, &command] {
+    for (const CLI::Option* flag : shape_flags) {
+      if (arguments->spec.config && flag->count() > 0) {
+        throw CLI::ValidationError(flag->get_name(), "cannot be used with --config, which gives the shapes");
+      }
+    }
+    run_synth(*arguments, command.count("--vocabulary") > 0);
+  });
 }
 
 }  // namespace sluice
