@@ -1,0 +1,42 @@
+#pragma once
+
+// The boundary between the APIs and HTTP. The transport pulls, and only as fast as the client reads, so a slow client
+// never holds up the engine, and what it has not read waits as tokens, not as JSON.
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "api/errors.h"
+
+namespace sluice {
+
+// Tells the transport that Answer::take() has something new. It may be called from any thread, the engine's included,
+// so it must return at once. It is never called once its Answer has been destroyed.
+using Wake = std::function<void()>;
+
+struct AnswerPart {
+  std::string bytes;
+  bool last = false;
+  int status = 200;  // of an answer that is not streamed
+};
+
+// One request's answer: server-sent events, or a JSON body that comes whole in the last part. Destroying it cancels its
+// work. One thread at a time may use it.
+class Answer {
+ public:
+  virtual ~Answer() = default;
+
+  virtual bool streamed() const = 0;
+  // What is ready now, which may be nothing. It never waits.
+  virtual AnswerPart take() = 0;
+  // Gives the last part at once, which reports this error.
+  virtual AnswerPart fail(const ApiError& error) = 0;
+  // For the log: counts and causes, never the client's text.
+  virtual std::string summary() const = 0;
+};
+
+std::unique_ptr<Answer> json_answer(std::string body);
+std::unique_ptr<Answer> error_answer(const ApiError& error);
+
+}  // namespace sluice

@@ -1,0 +1,155 @@
+// POST /v1/completions
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "api/endpoints.h"
+#include "api/openai_format.h"
+#include "api/wire.h"
+#include "base/architecture.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kDefaultMaxTokens = 16;
+
+struct Prompt {
+  std::vector<TokenId> tokens;
+  std::string text;  // with `echo` only
+};
+
+size_t count_characters(std::string_view text) {
+  return static_cast<size_t>(
+      std::ranges::count_if(text, [](char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }));
+}
+
+class CompletionFormat final : public OpenAiFormat {
+ public:
+  CompletionFormat(const ServedModel& model, const OutputOptions& options, std::vector<Prompt> prompts, bool echo)
+      : OpenAiFormat({"cmpl-", "text_completion", "text_completion"}, model, options),
+        prompts_(std::move(prompts)),
+        written_(prompts_.size()),
+        echo_(echo) {}
+
+  std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
+    Json body = new_body(usage);
+    for (size_t job = 0; job < replies.size(); ++job) body["choices"].push_back(next_choice(job, replies[job]));
+    return to_text(body);
+  }
+
+  // A token that brings no text still gets a chunk: benchmarks time tokens by them.
+  std::string stream_delta(size_t job, const ReplyDelta& delta, const Usage& usage) override {
+    Json chunk = new_chunk(usage);
+    chunk["choices"].push_back(next_choice(job, delta));
+    return to_event(chunk);
+  }
+
+ private:
+  struct Written {
+    bool anything = false;
+    size_t characters = 0;  // of the tokens' labels, which is what `text_offset` counts
+  };
+
+  Json next_choice(size_t job, const ReplyDelta& delta) {
+    const Prompt& prompt = prompts_[job];
+    const bool first = !std::exchange(written_[job].anything, true);
+    std::string text = first ? prompt.text : "";
+    for (const ReplyEvent& event : delta.events) text += event.text;
+
+    Json choice = new_choice(job, delta.ending);
+    choice["text"] = std::move(text);
+    if (options().token_ids) {
+      if (first) choice["prompt_token_ids"] = prompt.tokens;
+      choice["token_ids"] = ids_of(delta.tokens);
+    }
+    if (const std::optional<int> alternatives = options().prompt_logprobs) {
+      choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_scores, *alternatives);
+    }
+    if (const std::optional<int> alternatives = options().logprobs) {
+      choice["logprobs"] = logprobs(job, delta, *alternatives, first && echo_);
+    }
+    return choice;
+  }
+
+  Json logprobs(size_t job, const ReplyDelta& delta, int alternatives, bool with_prompt) {
+    Json columns = {{"tokens", Json::array()},
+                    {"token_logprobs", Json::array()},
+                    {"top_logprobs", Json::array()},
+                    {"text_offset", Json::array()}};
+    const auto add_row = [&](TokenId token, Json logprob, Json top) {
+      const std::string label = token_label(token);
+      columns["tokens"].push_back(label);
+      columns["token_logprobs"].push_back(std::move(logprob));
+      columns["top_logprobs"].push_back(std::move(top));
+      columns["text_offset"].push_back(written_[job].characters);
+      written_[job].characters += count_characters(label);
+    };
+    const auto add_scored = [&](const ScoredToken& scored) {
+      Json top = Json::object();
+      top.emplace(token_label(scored.token.id), logprob_number(scored.token.logprob));
+      for (const TokenScore& score : likeliest(scored, alternatives)) {
+        top.emplace(token_label(score.id), logprob_number(score.logprob));
+      }
+      add_row(scored.token.id, logprob_number(scored.token.logprob), std::move(top));
+    };
+
+    if (with_prompt) {
+      add_row(prompts_[job].tokens.front(), nullptr, nullptr);  // nothing predicts the first token
+      std::ranges::for_each(delta.prompt_scores, add_scored);
+    }
+    std::ranges::for_each(delta.tokens, add_scored);
+    return columns;
+  }
+
+  std::vector<Prompt> prompts_;
+  std::vector<Written> written_;
+  bool echo_;
+};
+
+// `prompt` is text, token ids, or a list of either.
+std::vector<Field> split_prompts(const Field& prompt) {
+  if (!prompt.is_list() || prompt.size() == 0 || prompt.item(0).is_number()) return {prompt};
+  if (prompt.size() > kMaxPrompts) prompt.reject(fmt::format("may hold at most {} prompts", kMaxPrompts));
+  std::vector<Field> prompts;
+  prompts.reserve(prompt.size());
+  for (size_t index = 0; index < prompt.size(); ++index) prompts.push_back(prompt.item(index));
+  return prompts;
+}
+
+Prompt read_prompt(const Field& field, bool echo, const ServedModel& model) {
+  if (field.is_string()) return {model.tokenizer.encode(field.string()), echo ? field.string() : ""};
+  if (!field.is_list()) field.reject("must be a string or a list of token ids");
+  Prompt prompt{field.token_ids(model.generator.vocabulary())};
+  if (echo) prompt.text = model.tokenizer.decode(prompt.tokens);
+  return prompt;
+}
+
+}  // namespace
+
+std::unique_ptr<Answer> create_completion(const ApiRequest& request) {
+  const ServedModel& model = request.model;
+  const Field body = read_body(request.body, model);
+  CommonOptions options = read_common_options(body, model);
+  if (const Field field = body["logprobs"])
+    options.output.logprobs = static_cast<int>(field.integer(0, kMaxTopLogprobs));
+  options.max_tokens = body["max_tokens"] ? read_max_tokens(body["max_tokens"], 0, model) : kDefaultMaxTokens;
+  const bool echo = body["echo"].flag();
+
+  std::vector<Prompt> prompts;
+  std::vector<Job> jobs;
+  for (const Field& field : split_prompts(body["prompt"])) {
+    prompts.push_back(read_prompt(field, echo, model));
+    GenerationRequest generation = make_request(prompts.back().tokens, field, options, model);
+    // An unset optional is less than any number.
+    if (echo) generation.prompt_logprobs = std::max(generation.prompt_logprobs, generation.logprobs);
+    jobs.push_back({std::move(generation), ReplyParser::for_completion(model.tokenizer, options.stop_strings)});
+  }
+  check_prompt_scores(jobs, body[options.output.prompt_logprobs ? "prompt_logprobs" : "logprobs"]);
+  return generate(model.generator, std::move(jobs),
+                  std::make_unique<CompletionFormat>(model, options.output, std::move(prompts), echo),
+                  options.output.delivery, request.wake);
+}
+
+}  // namespace sluice

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include "api/answer.h"
+#include "api/served_model.h"
+
+namespace sluice {
+
+struct ApiRequest {
+  const ServedModel& model;
+  std::string_view body;
+  Wake wake;
+};
+
+// Each reads and tokenizes its request, which takes a while if that is large, and starts the work. Each refuses a
+// request by throwing: see to_api_error().
+std::unique_ptr<Answer> create_chat_completion(const ApiRequest& request);
+std::unique_ptr<Answer> create_completion(const ApiRequest& request);
+std::unique_ptr<Answer> list_models(const ApiRequest& request);
+std::unique_ptr<Answer> tokenize(const ApiRequest& request);
+std::unique_ptr<Answer> detokenize(const ApiRequest& request);
+std::unique_ptr<Answer> check_health(const ApiRequest& request);
+
+}  // namespace sluice

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <exception>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+
+namespace sluice {
+
+// A request's failure, with what a client needs in order to act on it. `code` and `param` may be empty.
+class ApiError : public Error {
+ public:
+  ApiError(int status, const std::string& message, std::string code = {}, std::string param = {})
+      : Error(message), status_(status), code_(std::move(code)), param_(std::move(param)) {}
+
+  int status() const { return status_; }
+  const std::string& code() const { return code_; }
+  const std::string& param() const { return param_; }
+
+ private:
+  int status_;
+  std::string code_;
+  std::string param_;
+};
+
+// InvalidInput is the client's fault, a 400; whatever else is not already an ApiError is ours, a 500.
+ApiError to_api_error(const std::exception& error);
+
+// The error in OpenAI's shape.
+std::string error_body(const ApiError& error);
+
+// For the log. A refusal's message may quote the client, so only its code and field are given.
+std::string error_summary(const ApiError& error);
+
+// Quotes a client's text in a message, cut short if it is long.
+std::string in_quotes(std::string_view text);
+
+}  // namespace sluice

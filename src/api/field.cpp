@@ -1,0 +1,145 @@
+#include "api/field.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "api/errors.h"
+#include "api/wire.h"
+
+namespace sluice {
+namespace {
+
+// 5.0 counts, since some languages write every number that way. Larger values saturate.
+std::optional<int64_t> whole_value(const Json& value) {
+  constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+  if (value.is_number_unsigned()) return static_cast<int64_t>(std::min<uint64_t>(value.get<uint64_t>(), kLargest));
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (!value.is_number_float()) return std::nullopt;
+  const double number = value.get<double>();
+  if (number != std::floor(number)) return std::nullopt;
+  if (std::abs(number) >= 0x1p63) return number > 0 ? kLargest : -kLargest;
+  return static_cast<int64_t>(number);
+}
+
+std::string describe(const Json& value) {
+  if (value.is_string()) return "a string";
+  if (value.is_array()) return "a list";
+  return value.is_object() ? "an object" : to_text(value);
+}
+
+}  // namespace
+
+Field Field::parse_body(std::string_view body) {
+  try {
+    auto value = std::make_shared<const Json>(parse_json(body, ""));
+    if (!value->is_object()) throw InvalidInput("", "it is " + describe(*value));
+    return {std::move(value), ""};
+  } catch (const InvalidInput& error) {
+    throw ApiError(400, fmt::format("the request body must be a JSON object: {}", error.what()), "invalid_json");
+  }
+}
+
+bool Field::is_string() const { return value_ && value_->is_string(); }
+bool Field::is_number() const { return value_ && value_->is_number(); }
+bool Field::is_list() const { return value_ && value_->is_array(); }
+bool Field::equals(std::string_view json) const { return value_ && *value_ == parse_json(json, path_); }
+
+Field Field::child(const Json* value, std::string path) const {
+  if (value == nullptr || value->is_null()) return {nullptr, std::move(path)};
+  return {std::shared_ptr<const Json>(value_, value), std::move(path)};
+}
+
+Field Field::operator[](std::string_view key) const {
+  const Json* member = nullptr;
+  if (value_) {
+    const auto found = object().value_->find(std::string(key));
+    if (found != value_->end()) member = &*found;
+  }
+  return child(member, path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key));
+}
+
+size_t Field::size() const {
+  if (!value_) return 0;
+  if (!is_list()) expected("a list");
+  return value_->size();
+}
+
+Field Field::item(size_t index) const { return child(&value_->at(index), fmt::format("{}[{}]", path_, index)); }
+
+const std::string& Field::string() const {
+  if (!is_string()) expected("a string");
+  return value_->get_ref<const std::string&>();
+}
+
+bool Field::flag(bool fallback) const {
+  if (!value_) return fallback;
+  if (!value_->is_boolean()) expected("true or false");
+  return value_->get<bool>();
+}
+
+double Field::number(double least, double most) const {
+  if (!is_number() || value_->get<double>() < least || value_->get<double>() > most) {
+    expected(fmt::format("a number from {} to {}", least, most));
+  }
+  return value_->get<double>();
+}
+
+int64_t Field::integer(int64_t least, int64_t most) const {
+  const std::optional<int64_t> whole = value_ ? whole_value(*value_) : std::nullopt;
+  if (!whole || *whole < least || *whole > most) {
+    expected(most == std::numeric_limits<int64_t>::max() ? fmt::format("an integer of at least {}", least)
+                                                         : fmt::format("an integer from {} to {}", least, most));
+  }
+  return *whole;
+}
+
+uint64_t Field::integer_bits() const {
+  if (value_ && value_->is_number_integer()) return value_->get<uint64_t>();
+  const std::optional<int64_t> whole = value_ ? whole_value(*value_) : std::nullopt;
+  // Past 2^53 a number with a point no longer names one integer.
+  if (!whole || std::abs(*whole) > int64_t{1} << 53) expected("a 64-bit integer");
+  return static_cast<uint64_t>(*whole);
+}
+
+std::vector<TokenId> Field::token_ids(int vocabulary) const {
+  std::vector<TokenId> ids(size());
+  for (size_t index = 0; index < ids.size(); ++index) {
+    const int64_t id = whole_value((*value_)[index]).value_or(-1);
+    if (id < 0 || id >= vocabulary) item(index).expected(fmt::format("a token id from 0 to {}", vocabulary - 1));
+    ids[index] = static_cast<TokenId>(id);
+  }
+  return ids;
+}
+
+const Field& Field::object() const {
+  if (!value_ || !value_->is_object()) expected("an object");
+  return *this;
+}
+
+std::string Field::object_text() const { return to_text(object().json()); }
+
+std::string Field::members_text(std::initializer_list<std::string_view> keys) const {
+  Json members = Json::object();
+  for (const std::string_view key : keys) {
+    if (const Field member = (*this)[key]) members[std::string(key)] = member.json();
+  }
+  return to_text(members);
+}
+
+void Field::reject(std::string_view complaint) const {
+  throw InvalidInput(path_, fmt::format("{} {}", path_, complaint));
+}
+
+void Field::reject_unsupported(std::string_view advice) const {
+  throw ApiError(400, fmt::format("{} is not supported yet: {}", path_, advice), "unsupported_parameter", path_);
+}
+
+void Field::expected(std::string_view what) const {
+  reject(value_ ? fmt::format("must be {}, not {}", what, describe(*value_))
+                : fmt::format("is required, and must be {}", what));
+}
+
+}  // namespace sluice

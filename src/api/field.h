@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/numeric.h"
+#include "text/json.h"
+
+namespace sluice {
+
+// A place in a request's JSON, which knows its path, such as "messages[2].content". Null and absent are the same. A
+// reader that finds nothing, or the wrong thing, throws InvalidInput with that path.
+class Field {
+ public:
+  // Throws unless `body` is a JSON object.
+  static Field parse_body(std::string_view body);
+
+  explicit operator bool() const { return value_ != nullptr; }
+  const std::string& path() const { return path_; }
+  bool is_string() const;
+  bool is_number() const;
+  bool is_list() const;
+  // Compares with JSON text, numbers by their value.
+  bool equals(std::string_view json) const;
+
+  // A member of an absent object is absent, and an absent list is empty.
+  Field operator[](std::string_view key) const;
+  size_t size() const;
+  Field item(size_t index) const;
+
+  const std::string& string() const;
+  bool flag(bool fallback = false) const;
+  double number(double least, double most) const;
+  int64_t integer(int64_t least, int64_t most) const;
+  uint64_t integer_bits() const;  // of any signed or unsigned 64-bit integer
+  std::vector<TokenId> token_ids(int vocabulary) const;
+  const Field& object() const;  // only checks
+  std::string object_text() const;
+  // The text of an object of just these members, less those that are absent.
+  std::string members_text(std::initializer_list<std::string_view> keys) const;
+  const Json& json() const { return *value_; }
+
+  // `complaint` follows the path: "must be a string".
+  [[noreturn]] void reject(std::string_view complaint) const;
+  // For a request that is well formed, but asks for what Sluice cannot do yet.
+  [[noreturn]] void reject_unsupported(std::string_view advice) const;
+
+ private:
+  Field(std::shared_ptr<const Json> value, std::string path) : value_(std::move(value)), path_(std::move(path)) {}
+  Field child(const Json* value, std::string path) const;
+  [[noreturn]] void expected(std::string_view what) const;
+
+  std::shared_ptr<const Json> value_;  // keeps the whole body alive
+  std::string path_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,64 @@
+#pragma once
+
+// The path that every generating API shares: submit the prompts, parse the replies, count the usage, and cancel. An API
+// supplies only its jobs and a ReplyFormat.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "api/answer.h"
+#include "engine/generator.h"
+#include "text/reply_parser.h"
+
+namespace sluice {
+
+// One reply to generate.
+struct Job {
+  GenerationRequest request;
+  ReplyParser parser;
+};
+
+struct Ending {
+  bool out_of_tokens = false;
+  std::optional<std::string> stop_string;
+  std::optional<TokenId> stop_token;
+};
+
+// What a reply has gained. Unless it is streamed, that is all of it.
+struct ReplyDelta {
+  std::vector<ScoredToken> prompt_scores;  // for prompt tokens 1, 2, ...; in the first delta only
+  std::vector<ScoredToken> tokens;         // a stop token is here, but has no text in the events
+  std::vector<ReplyEvent> events;
+  std::optional<Ending> ending;
+};
+
+struct Usage {
+  int64_t prompt_tokens = 0;
+  int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;
+};
+
+// An API's way of writing replies.
+class ReplyFormat {
+ public:
+  virtual ~ReplyFormat() = default;
+
+  virtual std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) = 0;
+
+  // These three return server-sent events. `usage` is that of all the jobs so far.
+  virtual std::string stream_delta(size_t job, const ReplyDelta& delta, const Usage& usage) = 0;
+  virtual std::string stream_end(const Usage& usage) = 0;
+  virtual std::string stream_error(const ApiError& error) = 0;
+};
+
+enum class Delivery { kWhole, kStreamed };
+
+// Throws what Generator::submit() throws, and then leaves nothing running. If one job fails, the whole answer does.
+std::unique_ptr<Answer> generate(Generator& generator, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
+                                 Delivery delivery, Wake wake);
+
+}  // namespace sluice

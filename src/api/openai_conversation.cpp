@@ -1,0 +1,190 @@
+#include "api/openai_conversation.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <string_view>
+#include <utility>
+
+#include "api/errors.h"
+#include "api/unsupported.h"
+#include "api/wire.h"
+
+namespace sluice {
+namespace {
+
+constexpr auto kRoles = std::to_array<std::pair<std::string_view, Role>>({{"root", Role::kRoot},
+                                                                          {"system", Role::kSystem},
+                                                                          {"developer", Role::kDeveloper},
+                                                                          {"user", Role::kUser},
+                                                                          {"assistant", Role::kAssistant},
+                                                                          {"tool", Role::kTool}});
+constexpr auto kEfforts = std::to_array<std::string_view>({"low", "medium", "high", "xhigh", "max"});
+
+Role read_role(const Field& field) {
+  for (const auto& [name, role] : kRoles) {
+    if (field.string() == name) return role;
+  }
+  field.reject("must be root, system, developer, user, assistant or tool, not " + in_quotes(field.string()));
+}
+
+ContentPart read_part(const Field& part) {
+  if (part.is_string()) return {part.string()};
+  const std::string& type = part.object()["type"].string();
+  if (type == "text" || type == "input_text" || type == "output_text") return {part["text"].string()};
+  if (type == "refusal") return {part["refusal"].string()};
+  part["type"].reject_unsupported(fmt::format("only text can be read, and this is {}", in_quotes(type)));
+}
+
+std::vector<ContentPart> read_content(const Field& content) {
+  if (content.is_string()) return {{content.string()}};
+  if (!content.is_list()) content.reject("must be a string or a list of parts");
+  std::vector<ContentPart> parts(content.size());
+  for (size_t index = 0; index < parts.size(); ++index) parts[index] = read_part(content.item(index));
+  return parts;
+}
+
+// Clients send reasoning back under any of three names.
+std::optional<std::string> read_reasoning(const Field& message) {
+  for (const std::string_view key : {"reasoning_content", "reasoning"}) {
+    if (const Field field = message[key]; field && !field.string().empty()) return field.string();
+  }
+  std::string text;
+  const Field details = message["reasoning_details"];
+  for (size_t index = 0; index < details.size(); ++index) {
+    if (const Field field = details.item(index)["text"]) text += field.string();
+  }
+  return text.empty() ? std::nullopt : std::optional(std::move(text));
+}
+
+// Tools and calls have one wrapper: {"type": "function", "function": {"name": ...}}.
+Field read_function(const Field& wrapper) {
+  if (const Field type = wrapper.object()["type"]; type && type.string() != "function") {
+    type.reject_unsupported(fmt::format("only 'function' can be used, and this is {}", in_quotes(type.string())));
+  }
+  Field function = wrapper["function"];
+  if (const Field name = function.object()["name"]; name.string().empty()) name.reject("must not be empty");
+  return function;
+}
+
+ToolCall read_tool_call(const Field& field) {
+  const Field function = read_function(field);
+  ToolCall call{.id = field["id"] ? field["id"].string() : "", .name = function["name"].string()};
+  const Field arguments = function["arguments"];
+  if (arguments && !arguments.is_string()) {
+    call.arguments_json = arguments.object_text();
+  } else if (arguments && !arguments.string().empty()) {
+    if (!parse_json(arguments.string(), arguments.path()).is_object()) arguments.reject("must hold a JSON object");
+    call.arguments_json = arguments.string();
+  }
+  return call;
+}
+
+Message read_message(const Field& field) {
+  Message message{.role = read_role(field.object()["role"]),
+                  .extra_json = field.members_text({"name", "current_date", "current_location"})};
+  const Field content = field["content"];
+  if (content || (message.role != Role::kAssistant && message.role != Role::kTool)) {
+    message.content = read_content(content);
+  }
+  if (message.role == Role::kTool && field["tool_call_id"]) message.tool_call_id = field["tool_call_id"].string();
+  if (message.role == Role::kAssistant) {
+    if (field["function_call"]) field["function_call"].reject_unsupported("send tool_calls");
+    message.reasoning = read_reasoning(field);
+    const Field calls = field["tool_calls"];
+    for (size_t index = 0; index < calls.size(); ++index)
+      message.tool_calls.push_back(read_tool_call(calls.item(index)));
+  }
+  return message;
+}
+
+// The template shows no ids, so position is all that ties a result to its call. Puts the results that follow message
+// `caller` in the order of its calls, and returns the index after them.
+size_t order_results(std::vector<Message>& messages, size_t caller, const Field& source) {
+  const std::vector<ToolCall>& calls = messages[caller].tool_calls;
+  std::multimap<std::string_view, size_t> unanswered;
+  for (size_t call = 0; call < calls.size(); ++call) unanswered.emplace(calls[call].id, call);
+
+  std::vector<Message> results(calls.size());
+  size_t next = caller + 1;
+  for (; next < messages.size() && messages[next].role == Role::kTool; ++next) {
+    const auto [match, past] = unanswered.equal_range(messages[next].tool_call_id);
+    if (match == past) source.item(next)["tool_call_id"].reject("matches no unanswered call of the turn before it");
+    results[match->second] = std::move(messages[next]);
+    unanswered.erase(match);
+  }
+  if (next == caller + 1) return next;
+  if (!unanswered.empty()) {
+    source.item(caller)["tool_calls"].item(unanswered.begin()->second).reject("has no result, though other calls do");
+  }
+  std::ranges::move(results, messages.begin() + static_cast<std::ptrdiff_t>(caller) + 1);
+  return next;
+}
+
+std::vector<Message> read_messages(const Field& list) {
+  if (list.size() == 0) list.reject("must be a list of at least one message");
+  std::vector<Message> messages(list.size());
+  for (size_t index = 0; index < messages.size(); ++index) {
+    messages[index] = read_message(list.item(index));
+    // The template would drop it without a word.
+    if (index > 0 && messages[index].role == Role::kRoot)
+      list.item(index)["role"].reject("can be root only at the start");
+  }
+  if (messages.front().role == Role::kTool) list.item(0)["role"].reject("can be tool only after a tool call");
+  for (size_t index = 0; index < messages.size();) index = order_results(messages, index, list);
+  return messages;
+}
+
+std::vector<Tool> read_tools(const Field& body) {
+  const Field choice = body["tool_choice"];
+  const bool offered = !choice.equals(R"("none")");
+  if (choice && offered && !choice.equals(R"("auto")")) choice.reject_unsupported(R"(send "auto" or "none")");
+
+  const Field list = body["tools"];
+  std::vector<Tool> tools;
+  for (size_t index = 0; index < list.size(); ++index) {
+    const Field function = read_function(list.item(index));
+    if (const Field parameters = function["parameters"]) parameters.object();
+    if (function["strict"].flag()) function["strict"].reject_unsupported("leave it out, or send false");
+    if (offered) tools.push_back({function.object_text()});
+  }
+  if (const Field parallel = body["parallel_tool_calls"]; !parallel.flag(true) && !tools.empty()) {
+    parallel.reject_unsupported("leave it out, or send true");
+  }
+  return tools;
+}
+
+std::string read_effort(const Field& field) {
+  const std::string& effort = field.string();
+  if (effort == "minimal") return "low";
+  if (effort == "none") field.reject_unsupported("'none' cannot turn thinking off; the least is 'low'");
+  if (std::ranges::find(kEfforts, effort) == kEfforts.end()) {
+    field.reject(fmt::format("must be one of {}, not {}", fmt::join(kEfforts, ", "), in_quotes(effort)));
+  }
+  return effort;
+}
+
+std::string read_variables(const Field& body) {
+  const Field given = body["chat_template_kwargs"];
+  Json variables = given ? given.object().json() : Json::object();
+  for (const std::string_view key : {"messages", "tools", "add_generation_prompt"}) {
+    if (given[key]) given[key].reject("belongs at the top of the request");
+  }
+  if (const Field effort = body["reasoning_effort"]) variables["reasoning_effort"] = read_effort(effort);
+  return to_text(variables);
+}
+
+}  // namespace
+
+Conversation read_conversation(const Field& body) {
+  refuse_unsupported_conversation(body);
+  return {.messages = read_messages(body["messages"]),
+          .tools = read_tools(body),
+          .add_generation_prompt = body["add_generation_prompt"].flag(true),
+          .variables_json = read_variables(body)};
+}
+
+}  // namespace sluice

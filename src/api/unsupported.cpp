@@ -1,0 +1,81 @@
+#include "api/unsupported.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <span>
+#include <string_view>
+
+namespace sluice {
+namespace {
+
+struct Unsupported {
+  std::string_view key;
+  std::string_view harmless;  // the one value that is accepted, as JSON; empty if there is none
+};
+
+constexpr auto kGeneration = std::to_array<Unsupported>({
+    {"n", "1"},
+    {"best_of", "1"},
+    {"use_beam_search", "false"},
+    {"presence_penalty", "0"},
+    {"frequency_penalty", "0"},
+    {"repetition_penalty", "1"},
+    {"logit_bias", "{}"},
+    {"bad_words", "[]"},
+    {"allowed_token_ids", ""},
+    {"logprob_token_ids", "[]"},
+    {"min_tokens", "0"},
+    {"response_format", R"({"type":"text"})"},
+    {"structured_outputs", ""},
+    {"guided_json", ""},
+    {"guided_regex", ""},
+    {"guided_choice", ""},
+    {"guided_grammar", ""},
+    {"json_schema", ""},
+    {"regex", ""},
+    {"ebnf", ""},
+    {"stop_regex", ""},
+    {"include_stop_str_in_output", "false"},
+    {"no_stop_trim", "false"},
+    {"skip_special_tokens", "false"},
+    {"truncate_prompt_tokens", ""},
+    {"suffix", R"("")"},
+    {"prompt_embeds", ""},
+    {"input_ids", ""},
+});
+
+constexpr auto kConversation = std::to_array<Unsupported>({
+    {"echo", "false"},
+    {"continue_final_message", "false"},
+    {"chat_template", ""},
+    {"documents", "[]"},
+    {"functions", "[]"},
+    {"function_call", R"("none")"},
+    {"modalities", R"(["text"])"},
+    {"audio", ""},
+    {"thinking", R"({"type":"adaptive"})"},
+    {"thinking_budget", ""},
+    {"thinking_token_budget", ""},
+    {"reasoning", ""},
+    {"reasoning_split", "true"},
+    {"include_reasoning", "true"},
+    {"separate_reasoning", "true"},
+    {"stream_reasoning", "true"},
+});
+
+void refuse(const Field& body, std::span<const Unsupported> table) {
+  for (const auto& [key, harmless] : table) {
+    const Field field = body[key];
+    if (!field) continue;
+    if (harmless.empty()) field.reject_unsupported("leave it out");
+    if (!field.equals(harmless)) field.reject_unsupported(fmt::format("leave it out, or send {}", harmless));
+  }
+}
+
+}  // namespace
+
+void refuse_unsupported_generation(const Field& body) { refuse(body, kGeneration); }
+void refuse_unsupported_conversation(const Field& body) { refuse(body, kConversation); }
+
+}  // namespace sluice

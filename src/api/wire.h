@@ -1,0 +1,19 @@
+#pragma once
+
+// Writing JSON and server-sent events. This header is slow to compile: include it only from sources that write them.
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "text/json.h"
+
+namespace sluice {
+
+// A token's text may be part of a character; such bytes become U+FFFD.
+inline std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+inline std::string to_event(const Json& value) { return "data: " + to_text(value) + "\n\n"; }
+
+inline Json null_if_empty(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+}  // namespace sluice

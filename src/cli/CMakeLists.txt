@@ -1,0 +1,9 @@
+sluice_layer(cli
+  SOURCES engine_flags.cpp progress_bar.cpp serve.cpp stop_signal.cpp synth.cpp
+  USES base checkpoint text engine api server
+  PUBLIC deps::cli11)
+
+add_executable(sluice main.cpp)
+target_compile_definitions(sluice PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(sluice PRIVATE sluice_cli)
+sluice_warnings(sluice)

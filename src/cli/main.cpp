@@ -1,0 +1,52 @@
+#include <cstdio>
+#include <exception>
+#include <new>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/commands.h"
+
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+constexpr int kExitInterrupted = 130;  // as a shell reports Ctrl-C
+
+int run(int argc, char** argv) {
+  CLI::App app("An inference server for MiniMax-M3.1-Flash and MiniMax-M3.", "sluice");
+  app.set_version_flag("--version", "sluice " SLUICE_VERSION, "Print the version and exit");
+  app.require_subcommand(0, 1);
+  app.get_formatter()->column_width(32);
+  sluice::add_serve_command(app);
+  sluice::add_synth_command(app);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    sluice::log_error(std::string(error.what()) + " (see --help)");
+    return kExitUsage;
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kExitUsage;
+  }
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const sluice::Interrupted&) {
+    sluice::log_info("interrupted");
+    return kExitInterrupted;
+  } catch (const std::bad_alloc&) {
+    sluice::log_error("out of memory");
+  } catch (const std::exception& error) {
+    sluice::log_error(error.what());
+  }
+  return kExitFailure;
+}

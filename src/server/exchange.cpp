@@ -1,0 +1,75 @@
+#include "server/exchange.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/log.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxLoggedBytes = 120;
+
+constexpr auto kReasons = std::to_array<std::pair<int, std::string_view>>({
+    {200, "OK"},
+    {400, "Bad Request"},
+    {401, "Unauthorized"},
+    {404, "Not Found"},
+    {405, "Method Not Allowed"},
+    {413, "Content Too Large"},
+    {415, "Unsupported Media Type"},
+    {431, "Request Header Fields Too Large"},
+    {500, "Internal Server Error"},
+    {503, "Service Unavailable"},
+});
+
+std::string response_head(const Exchange& exchange, std::string_view headers) {
+  const auto* reason = std::ranges::find(kReasons, exchange.status, &std::pair<int, std::string_view>::first);
+  return fmt::format("HTTP/1.1 {} {}\r\nServer: sluice\r\nConnection: {}\r\n{}\r\n", exchange.status,
+                     reason == kReasons.end() ? "" : reason->second, exchange.keep_alive ? "keep-alive" : "close",
+                     headers);
+}
+
+// A method or a path may hold any bytes at all.
+std::string loggable(std::string_view text) {
+  std::string shown(text.substr(0, kMaxLoggedBytes));
+  std::ranges::replace_if(
+      shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
+  return shown.empty() ? "-" : shown;
+}
+
+}  // namespace
+
+std::string json_head(const Exchange& exchange, size_t body_bytes) {
+  std::string headers = fmt::format("Content-Type: application/json\r\nContent-Length: {}\r\n", body_bytes);
+  if (exchange.status == 401) headers += "WWW-Authenticate: Bearer\r\n";
+  if (exchange.status == 405) headers += fmt::format("Allow: {}\r\n", Router::allowed_methods(exchange.head.path));
+  return response_head(exchange, headers);
+}
+
+std::string stream_head(const Exchange& exchange) {
+  // Without X-Accel-Buffering, nginx holds a stream back.
+  std::string headers =
+      "Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
+  if (!exchange.http_1_0) headers += "Transfer-Encoding: chunked\r\n";
+  return response_head(exchange, headers);
+}
+
+std::string stream_piece(const Exchange& exchange, std::string_view events, bool last) {
+  if (exchange.http_1_0) return std::string(events);
+  std::string piece = events.empty() ? "" : fmt::format("{:x}\r\n{}\r\n", events.size(), events);
+  if (last) piece += "0\r\n\r\n";
+  return piece;
+}
+
+void log_exchange(const Exchange& exchange, std::string_view peer, std::string_view summary, bool delivered) {
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - exchange.started;
+  log_info(fmt::format("{} {} {} {} {:.3f} s{}{}{}", peer, loggable(exchange.head.method), loggable(exchange.head.path),
+                       exchange.status == 0 ? "-" : std::to_string(exchange.status), taken.count(),
+                       summary.empty() ? "" : ", ", summary, delivered ? "" : ", connection lost"));
+}
+
+}  // namespace sluice

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+#include "server/router.h"
+
+namespace sluice {
+
+// One request on a connection: how its response is framed, and its line in the log.
+struct Exchange {
+  RequestHead head;
+  bool gzipped = false;
+  bool http_1_0 = false;  // has no chunks, so a stream ends by closing
+  bool keep_alive = false;
+  int status = 0;  // once a response has begun
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
+};
+
+// The status line and headers, for `exchange.status`.
+std::string json_head(const Exchange& exchange, size_t body_bytes);
+std::string stream_head(const Exchange& exchange);
+
+std::string stream_piece(const Exchange& exchange, std::string_view events, bool last);
+
+void log_exchange(const Exchange& exchange, std::string_view peer, std::string_view summary, bool delivered);
+
+}  // namespace sluice
