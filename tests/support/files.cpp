@@ -36,7 +36,7 @@ void write_bytes(const fs::path& file, std::string_view bytes) {
 
 std::optional<fs::path> real_folder() {
   const char* chosen = std::getenv("SLUICE_REAL_DIR");
-  const fs::path folder = chosen != nullptr ? chosen : "../shared/real";
+  fs::path folder = chosen != nullptr ? chosen : "../shared/real";
   if (!fs::is_directory(folder)) return std::nullopt;
   return folder;
 }
