@@ -296,6 +296,17 @@ TEST_P(SelectBlocks, FarPages) {
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(SelectBlocks);
 
+class SelectBlocksInPrompts : public SelectBlocks {};
+
+// A back end may keep the scores of only some of a long run's rows at a time.
+TEST_P(SelectBlocksInPrompts, RunOfThousandsOfRows) {
+  SelectionProblem problem(backend(), {{1, 900, 3}, {0, 50, 2500}}, {.kv_heads = 2});
+  problem.rule.kept = 4;
+  EXPECT_TRUE(is_right(problem));
+}
+
+INSTANTIATE_TEST_SUITE_P(Prompt, SelectBlocksInPrompts, testing::Values("cpu", "cuda"), backend_case_name);
+
 class Attention : public RowKindTest {
  protected:
   static testing::AssertionResult is_right(AttentionProblem& problem) {

@@ -7,6 +7,7 @@ namespace sluice {
 namespace {
 
 constexpr size_t kBandBytes = 4096 + 16;
+constexpr int kMostReplyRows = 320;  // a larger problem is for prompt rows only
 
 }  // namespace
 
@@ -84,7 +85,7 @@ Table<float> side_by_side(const Table<float>& left, const Table<float>& right) {
 
 Problem::Problem(Backend& backend, int rows, OpLimits limits) : backend_(backend), rows_(rows) {
   limits.prompt_rows = rows;
-  if (limits.reply_rows == 0) limits.reply_rows = rows;
+  limits.reply_rows = std::min(rows, kMostReplyRows);
   for (int* width : {&limits.hidden_width, &limits.expert_width, &limits.vocabulary}) {
     if (*width == 0) *width = kWidthMultiple;
   }

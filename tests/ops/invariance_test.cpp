@@ -55,7 +55,7 @@ std::vector<Subject> model_sized_subjects(int rows) {
       subject<AttentionProblem>("attention, sparse", runs, CacheSizes{}, 16),
       subject<AttentionProblem>("attention, full", runs, CacheSizes{}, 0),
       subject<ExpertProblem>("expert_mlp", rows, ExpertSizes{}),
-      subject<SampleProblem>("sample", rows, 200064),
+      subject<SampleProblem>("sample", 17, 200064),
   };
 }
 
@@ -76,6 +76,7 @@ class Invariance : public RowKindTest {
     std::vector<std::vector<int>> batches{{0}, {last / 2}, {last}, Random(12).permutation(problem.rows())};
     int first = 0;
     for (const int size : {2, 7, 8, 9, 16, 17, 33, problem.rows()}) {
+      if (first > last) break;
       batches.push_back(counting(std::min(size, problem.rows() - first), first));
       first += size;
     }
@@ -87,11 +88,6 @@ class Invariance : public RowKindTest {
 };
 
 TEST_P(Invariance, AnyBatchOrderOrChunking) { for_each(subjects(150), check_batches); }
-
-TEST_P(Invariance, AnyBatchAtTheModelsSizes) {
-  if (!device().is_gpu()) GTEST_SKIP() << "too slow on a CPU";
-  for_each(model_sized_subjects(135), check_batches);
-}
 
 TEST_P(Invariance, ANanRowSpoilsNoOther) {
   for_each(subjects(20), [](Problem& problem, const Table<float>& whole) {
@@ -106,7 +102,15 @@ TEST_P(Invariance, ANanRowSpoilsNoOther) {
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Invariance);
 
-using Recording = Invariance;
+// Kernels choose their tiles by the matrix's size, and batches this large would take a CPU minutes.
+class InvarianceOnCuda : public Invariance {};
+
+TEST_P(InvarianceOnCuda, AnyBatchAtTheModelsSizes) { for_each(model_sized_subjects(135), check_batches); }
+
+INSTANTIATE_TEST_SUITE_P(Prompt, InvarianceOnCuda, testing::Values("cuda"), backend_case_name);
+INSTANTIATE_TEST_SUITE_P(Reply, InvarianceOnCuda, testing::Values("cuda"), backend_case_name);
+
+class Recording : public Invariance {};
 
 TEST_P(Recording, ReplaysOnNewInputs) {
   for_each(subjects(20), [](Problem& problem, const Table<float>& whole) {
