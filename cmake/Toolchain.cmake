@@ -18,7 +18,10 @@ if(SLUICE_CUDA)
   endif()
   enable_language(CUDA)
   find_package(CUDAToolkit 12.3 REQUIRED)
-  # The flag is spelled out because CMake 3.22 does not know that nvcc has C++20.
+  # CMake before 3.25.2 does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA_STANDARD 20)
   add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--fmad=false;--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-ffp-contract=off>")
+    "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-lineinfo;-Xcompiler=-ffp-contract=off>")
 endif()

@@ -69,6 +69,7 @@ class Generator {
 
   virtual int window() const = 0;  // the most tokens in a prompt and its reply together
   virtual int vocabulary() const = 0;
+  virtual std::string device() const = 0;  // for people
   // Set once the device has failed; from then on every request ends with this error.
   virtual std::optional<std::string> fault() const = 0;
 };

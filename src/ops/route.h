@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "base/architecture.h"
 #include "ops/exact_math.h"
 
 namespace sluice {
@@ -9,6 +10,8 @@ namespace sluice {
 // The router's fp32 weights are held as three bf16 terms that add up to them exactly, so its logits come from the
 // ordinary linear operation with nothing lost. Row 3e + i of that matrix is term i of expert e, largest first.
 inline constexpr int kRouterTerms = 3;
+
+constexpr int router_rows(int experts) { return round_up(experts * kRouterTerms, kWidthMultiple); }
 
 SLUICE_HOST_DEVICE float router_score(const float* terms) { return exact_sigmoid(terms[0] + (terms[1] + terms[2])); }
 

@@ -1,0 +1,228 @@
+// Times each operation at the release's widths, on random values.
+// Usage: ops_bench cpu|cuda [TEXT]   runs the cases whose names hold TEXT
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "base/system.h"
+#include "base/units.h"
+#include "ops/backend.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kHidden = 6144;
+constexpr int kExpertWidth = 3072;
+constexpr int kExperts = 128;
+constexpr int kPicks = 4;
+constexpr int kKvHeads = 4;
+constexpr int kKept = 16;
+constexpr int kVocabulary = 200064;
+constexpr int kMostReplyRows = 32;
+constexpr int kMaxBlocks = 1024;
+constexpr HeadLayout kHeads{kKvHeads, true};
+constexpr Swiglu kSwiglu{1.702F, 7};
+constexpr uint64_t kPoolBytes = 5 * kGiB;
+
+struct Cost {
+  double bytes = 0;
+  double flops = 0;
+};
+
+class OpsBench {
+ public:
+  OpsBench(std::unique_ptr<Backend> backend, std::string filter)
+      : backend_(std::move(backend)),
+        device_(backend_->device()),
+        filter_(std::move(filter)),
+        prompt_rows_(device_.is_gpu() ? 8192 : 256),
+        pool_(random_memory(kPoolBytes, 0x3F3F3F3F3F3F3F3F)),  // legal codes and scales in every format
+        inputs_(random_memory(sizeof(Bf16) * prompt_rows_ * 2 * kHidden, 0x80FF80FF80FF80FF, 0x3F003F003F003F00)),
+        outputs_(device_.allocate(sizeof(Bf16) * std::max(prompt_rows_, 1024) * kPicks * kHidden)) {
+    backend_->reserve({prompt_rows_, kMostReplyRows, kHidden, 2 * kHidden, kExpertWidth, kExperts, kPicks, kKvHeads,
+                       kMaxBlocks, kVocabulary});
+  }
+
+  void run() {
+    fmt::print("{}\n{:<44}{:>10}{:>9}{:>9}\n", backend_->description(), "case", "us", "GB/s", "TFLOP/s");
+    for (const int rows : {1, 8, 16, kMostReplyRows, prompt_rows_}) {
+      linear("qkv", rows, {WeightFormat::kMxfp8, kHeads.width(), kHidden}, LinearOutput::kBf16);
+      linear("attention output", rows, {WeightFormat::kMxfp8, kHidden, 8192}, LinearOutput::kBf16);
+      linear("shared gate_up", rows, {WeightFormat::kMxfp8, 2 * kExpertWidth, kHidden}, LinearOutput::kSwiglu);
+      linear("shared down", rows, {WeightFormat::kMxfp8, kHidden, kExpertWidth}, LinearOutput::kBf16);
+      linear("router", rows, {WeightFormat::kBf16, router_rows(kExperts), kHidden}, LinearOutput::kFloat);
+      if (rows <= kMostReplyRows)
+        linear("head", rows, {WeightFormat::kBf16, kVocabulary, kHidden}, LinearOutput::kFloat);
+      experts(rows);
+    }
+    for (const int rows : {1, kMostReplyRows, prompt_rows_}) {
+      add_norm(rows);
+      attention(rows, rows == prompt_rows_ ? 8192 : 4096);
+      attention(rows, kMaxBlocks * kBlockTokens);
+    }
+    sample("greedy", {});
+    sample("top-p", {.temperature = 1, .top_p = 0.95F});
+    sample("top-k and top-p", {.temperature = 1, .top_k = 40, .top_p = 0.95F});
+    sample("20 log-probabilities", {.top_count = kMaxTopLogprobs});
+  }
+
+ private:
+  static RowKind kind_of(int rows) { return rows <= kMostReplyRows ? RowKind::kReply : RowKind::kPrompt; }
+  const Bf16* inputs() const { return reinterpret_cast<const Bf16*>(inputs_.get()); }
+  Bf16* outputs() const { return reinterpret_cast<Bf16*>(outputs_.get()); }
+
+  template <typename T>
+  DeviceArray<T> upload(const std::vector<T>& values) {
+    return {device_, values};
+  }
+
+  Buffer random_memory(uint64_t bytes, uint64_t random_bits, uint64_t set_bits = 0) {
+    std::vector<uint64_t> piece(std::min(bytes, 61 * kMiB) / sizeof(uint64_t));
+    for (uint64_t& word : piece) word = (random_() & random_bits) | set_bits;
+    const uint64_t piece_bytes = piece.size() * sizeof(uint64_t);
+    Buffer memory = device_.allocate(bytes);
+    for (uint64_t done = 0; done < bytes; done += piece_bytes) {
+      device_.copy_now(memory.get() + done, piece.data(), std::min(piece_bytes, bytes - done));
+    }
+    return memory;
+  }
+
+  // `queue` is given a number from 0 up, with which it takes other weights each time, so that none is found in a cache.
+  void time(const std::string& name, int rows, Cost cost, const std::function<void(int)>& queue) {
+    const std::string title = fmt::format("{}, {} rows", name, rows);
+    if (title.find(filter_) == std::string::npos) return;
+    const int calls = kind_of(rows) == RowKind::kPrompt || cost.bytes > kGiB || !device_.is_gpu() ? 4 : 64;
+    const Replay replay = device_.record([&] {
+      for (int call = 0; call < calls; ++call) queue(call);
+    });
+    std::vector<double> seconds(5);
+    for (double& each : seconds) {
+      const auto start = std::chrono::steady_clock::now();
+      replay();
+      device_.synchronize();
+      each = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / calls;
+    }
+    std::ranges::sort(seconds);
+    const double median = seconds[seconds.size() / 2];
+    fmt::print("{:<44}{:>10.1f}{:>9.0f}{:>9.2f}\n", title, median * 1e6, cost.bytes / median / 1e9,
+               cost.flops / median / 1e12);
+  }
+
+  void linear(const char* name, int rows, MatrixShape shape, LinearOutput output) {
+    const Cost cost{static_cast<double>(shape.bytes()), 2.0 * rows * shape.rows * shape.columns};
+    time(fmt::format("linear {}", name), rows, cost, [&](int call) {
+      const Matrix weights{shape, pool_.get() + call % (kPoolBytes / shape.bytes()) * shape.bytes()};
+      backend_->linear({kind_of(rows), rows, inputs(), weights, output, kSwiglu, outputs(), shape.rows});
+    });
+  }
+
+  void experts(int rows) {
+    const ExpertShape shape{{WeightFormat::kNvfp4, 2 * kExpertWidth, kHidden},
+                            {WeightFormat::kNvfp4, kHidden, kExpertWidth}};
+    std::vector<const std::byte*> places(2 * kExperts);
+    for (size_t slot = 0; slot < places.size(); ++slot) places[slot] = pool_.get() + slot % kExperts * shape.bytes();
+    std::vector<int32_t> all(kExperts);
+    std::iota(all.begin(), all.end(), 0);
+    std::vector<int32_t> picked;
+    for (int row = 0; row < rows; ++row) std::ranges::sample(all, std::back_inserter(picked), kPicks, random_);
+    const auto used = std::ranges::count_if(all, [&](int expert) { return std::ranges::count(picked, expert) > 0; });
+    const DeviceArray<const std::byte*> slots = upload(places);
+    const DeviceArray<int32_t> picks = upload(picked);
+    const Cost cost{static_cast<double>(used * shape.bytes()), 6.0 * rows * kPicks * kHidden * kExpertWidth};
+    time("experts", rows, cost, [&](int call) {
+      backend_->expert_mlp({kind_of(rows), rows, inputs(), picks.data(), kPicks, slots.data() + call * 7 % kExperts,
+                            kExperts, shape, kSwiglu, outputs()});
+    });
+  }
+
+  void add_norm(int rows) {
+    const DeviceArray<Bf16> residual = upload(std::vector<Bf16>(static_cast<size_t>(rows) * kHidden));
+    const DeviceArray<float> weight = upload(std::vector<float>(kHidden, 0.1F));
+    time("add_norm", rows, {8.0 * rows * kHidden}, [&](int) {
+      backend_->add_norm(
+          {rows, kHidden, residual.data(), inputs(), 0, nullptr, nullptr, weight.data(), 1e-6F, outputs()});
+    });
+  }
+
+  // The rows end at position `context`. Reply rows each have a sequence of their own.
+  void attention(int rows, int context) {
+    const bool reply = kind_of(rows) == RowKind::kReply;
+    const size_t page_bytes = (2 * kKvHeads + 1) * plane_bytes(CacheFormat::kBf16);
+    constexpr int kPages = 4 * kMaxBlocks;
+    const Buffer pages = random_memory(kPages * page_bytes, 0x80FF80FF80FF80FF, 0x3F003F003F003F00);
+    std::vector<int32_t> page_numbers(2 * kMostReplyRows * kMaxBlocks);
+    for (int32_t& page : page_numbers) page = static_cast<int32_t>(random_() % kPages);
+    std::vector<int32_t> row_positions(rows, context - 1);
+    std::vector<int32_t> row_sequences(rows, 0);
+    std::ranges::generate(reply ? row_sequences : row_positions,
+                          [next = reply ? 0 : context - rows]() mutable { return next++; });
+    const DeviceArray<int32_t> table = upload(page_numbers);
+    const DeviceArray<int32_t> positions = upload(row_positions);
+    const DeviceArray<int32_t> sequences = upload(row_sequences);
+    const DeviceArray<int32_t> selection(device_, static_cast<size_t>(rows) * kKvHeads * kKept);
+    const RowRun run{0, rows, context - rows, 0};
+    const Rows where{kind_of(rows), rows, positions.data(), sequences.data(), {&run, reply ? 0U : 1U}};
+    const auto cache = [&](int call) {
+      return KvLayer{CacheFormat::kBf16, kKvHeads, pages.get(), page_bytes, table.data() + call * 509, kMaxBlocks};
+    };
+    const auto select = [&](int call) {
+      backend_->select_blocks({where, inputs(), kHeads.width(), cache(call), {kKept, 0, 1}, selection.data()});
+    };
+    select(0);
+    const double keys = static_cast<double>(rows) * (reply ? context : context - rows / 2);
+    time(fmt::format("select_blocks at {}", context), rows, {reply ? keys * 256 : 0, keys * 256 * kKvHeads}, select);
+    const double attended = std::min(keys, 2048.0 * rows) * kKvHeads;
+    time(fmt::format("attention at {}", context), rows, {reply ? attended * 512 : 0, attended * 512 * 16},
+         [&](int call) {
+           backend_->attention({where, inputs(), kHeads.width(), cache(call), selection.data(), kKept, outputs()});
+         });
+    device_.synchronize();
+  }
+
+  void sample(const char* name, SampleRequest request) {
+    std::vector<float> values(kVocabulary);
+    std::ranges::generate(values, [&] { return std::normal_distribution<float>(0, 2)(random_); });
+    std::vector<SampleRequest> draws(64);
+    std::ranges::generate(draws, [&] { return ++request.position, request; });
+    const DeviceArray<float> logits = upload(values);
+    const DeviceArray<SampleRequest> requests = upload(draws);
+    const DeviceArray<SampleResult> result(device_, 1);
+    time(fmt::format("sample {}", name), 1, {}, [&](int call) {
+      backend_->sample(
+          {1, logits.data(), kVocabulary, kVocabulary, kVocabulary, requests.data() + call, result.data()});
+    });
+  }
+
+  std::unique_ptr<Backend> backend_;
+  Device& device_;
+  std::string filter_;
+  int prompt_rows_;
+  std::mt19937_64 random_{1};
+  Buffer pool_;
+  Buffer inputs_;
+  Buffer outputs_;
+};
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) {
+  try {
+    const std::string device = argc > 1 ? argv[1] : "";
+    if (argc > 3 || (device != "cpu" && device != "cuda"))
+      throw std::invalid_argument("usage: ops_bench cpu|cuda [TEXT]");
+    auto backend = device == "cpu" ? sluice::open_cpu_backend(sluice::usable_cores()) : sluice::open_cuda_backend();
+    sluice::OpsBench(std::move(backend), argc > 2 ? argv[2] : "").run();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fputs(error.what(), stderr);
+    std::fputc('\n', stderr);
+    return 1;
+  }
+}

@@ -1,0 +1,1 @@
+sluice_layer(engine SOURCES engine.cpp scheduler.cpp sequence.cpp start.cpp USES base checkpoint device ops memory model)

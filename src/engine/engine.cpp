@@ -1,0 +1,102 @@
+#include "engine/engine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace sluice {
+namespace {
+
+void require(bool holds, const char* field, const std::string& rule) {
+  if (!holds) throw InvalidInput(field, fmt::format("{} {}", field, rule));
+}
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model)
+    : backend_(std::move(backend)), model_(std::move(model)), scheduler_(*model_), thread_([this] { run(); }) {}
+
+Engine::~Engine() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Engine::check(const GenerationRequest& request) const {
+  require(!request.prompt.empty(), "prompt", "must not be empty");
+  require(request.max_tokens >= 0, "max_tokens", "must not be negative");
+  require(request.prompt.size() + (request.max_tokens > 0 ? 1 : 0) <= static_cast<size_t>(window()), "prompt",
+          fmt::format("has {} tokens, and the maximum context length is {} tokens", request.prompt.size(), window()));
+  const auto [lowest, highest] = std::ranges::minmax(request.prompt);
+  require(lowest >= 0 && highest < vocabulary(), "prompt",
+          fmt::format("has token id {}, outside the vocabulary of {}", lowest < 0 ? lowest : highest, vocabulary()));
+
+  const SamplingParams& sampling = request.sampling;
+  require(std::isfinite(sampling.temperature) && sampling.temperature >= 0, "temperature", "must be 0 or more");
+  require(sampling.top_k >= 0, "top_k", "must not be negative");
+  require(sampling.top_p >= 0 && sampling.top_p <= 1, "top_p", "must be from 0 to 1");
+  require(sampling.min_p >= 0 && sampling.min_p <= 1, "min_p", "must be from 0 to 1");
+  for (const auto& [field, count] : {std::pair{"logprobs", request.logprobs.value_or(0)},
+                                     std::pair{"prompt_logprobs", request.prompt_logprobs.value_or(0)}}) {
+    require(count >= 0 && count <= kMaxTopLogprobs, field, fmt::format("must be from 0 to {}", kMaxTopLogprobs));
+  }
+}
+
+RequestId Engine::submit(GenerationRequest request, Listener listener) {
+  check(request);
+  request.max_tokens = std::min(request.max_tokens, window() - static_cast<int>(request.prompt.size()));
+  const std::lock_guard lock(mutex_);
+  arrivals_.emplace_back(++last_id_, std::move(request), std::move(listener));
+  wake_.notify_one();
+  return last_id_;
+}
+
+void Engine::cancel(RequestId id) {
+  const std::lock_guard lock(mutex_);
+  cancellations_.push_back(id);
+  wake_.notify_one();
+}
+
+std::optional<std::string> Engine::fault() const {
+  const std::lock_guard lock(mutex_);
+  return fault_;
+}
+
+bool Engine::collect() {
+  std::unique_lock lock(mutex_);
+  wake_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty() || !scheduler_.idle(); });
+  std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
+  const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
+  const bool stopping = stopping_;
+  lock.unlock();  // listeners may call back
+  for (Sequence& sequence : arrivals) scheduler_.add(std::move(sequence));
+  for (const RequestId id : cancellations) scheduler_.cancel(id);
+  return !stopping;
+}
+
+void Engine::run() {
+  while (collect()) {
+    if (const auto error = fault()) {
+      scheduler_.finish_all(FinishReason::kError, *error);
+      continue;
+    }
+    try {
+      scheduler_.take_turn();
+    } catch (const std::exception& error) {
+      log_error(fmt::format("the engine has stopped: {}", error.what()));
+      const std::lock_guard lock(mutex_);
+      fault_ = error.what();
+    }
+  }
+  scheduler_.finish_all(FinishReason::kCancelled, {});
+}
+
+}  // namespace sluice

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/scheduler.h"
+
+namespace sluice {
+
+// Runs the scheduler on a thread of its own, which sleeps when there is nothing to do.
+class Engine final : public Generator {
+ public:
+  Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model);
+  ~Engine() override;
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  RequestId submit(GenerationRequest request, Listener listener) override;
+  void cancel(RequestId id) override;
+  int window() const override { return model_->limits().window; }
+  int vocabulary() const override { return model_->config().vocabulary; }
+  std::string device() const override { return backend_->description(); }
+  std::optional<std::string> fault() const override;
+
+ private:
+  void check(const GenerationRequest& request) const;
+  void run();
+  // Waits for work, and hands what has arrived to the scheduler. Returns false when it is time to stop.
+  bool collect();
+
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Model> model_;
+  Scheduler scheduler_;
+
+  mutable std::mutex mutex_;  // guards the five below
+  std::vector<Sequence> arrivals_;
+  std::vector<RequestId> cancellations_;
+  RequestId last_id_ = 0;
+  std::optional<std::string> fault_;
+  bool stopping_ = false;
+
+  std::condition_variable wake_;
+  std::thread thread_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,1 @@
+sluice_layer(memory SOURCES kv_cache.cpp plan.cpp USES base device ops)

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "base/cutter.h"
+#include "memory/kv_cache.h"
+#include "model/pass.h"
+#include "model/weights.h"
+
+namespace sluice {
+
+// The text model's layers, written once against the operations. Calls only queue work.
+class Decoder {
+ public:
+  static uint64_t bytes_needed(const ModelConfig& config, int max_rows);
+  Decoder(Backend& backend, const ModelConfig& config, const Weights& weights, const KvCache& cache, int max_rows);
+
+  void embed(const Pass& pass);
+  void run_layer(const Pass& pass, int layer);
+
+ private:
+  // What lives only within a layer.
+  struct Activations {
+    Bf16* projections = nullptr;
+    int32_t* selection = nullptr;
+    Bf16* attended = nullptr;
+    Bf16* inner = nullptr;
+    float* router_terms = nullptr;
+    int32_t* picks = nullptr;
+    float* pick_weights = nullptr;
+    Bf16* pick_outputs = nullptr;
+    Bf16* delta = nullptr;
+  };
+  static Activations lay_out(const ModelConfig& config, int max_rows, Cutter& cutter);
+
+  void attend(const Pass& pass, int layer);
+  void feed_forward(const Pass& pass, int layer);
+  void linear(const Pass& pass, const Bf16* input, const Matrix& weights, LinearOutput output, void* out, int stride);
+  void add_norm(const Pass& pass, const Bf16* delta, int picks_per_row, const float* weight);
+
+  Backend& backend_;
+  const ModelConfig& config_;
+  const DenseWeights& weights_;
+  const ExpertStore& experts_;
+  const KvCache& cache_;
+  Buffer memory_;
+  Activations activations_;
+};
+
+}  // namespace sluice

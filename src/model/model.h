@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "model/decoder.h"
+#include "model/head.h"
+
+namespace sluice {
+
+struct ModelLimits {
+  int prompt_rows = 0;  // in one pass
+  int reply_rows = 0;   // in one step; also the most rows sampled at once
+  int sequences = 0;
+  int window = 0;
+  int pages = 0;
+  int candidates = 0;  // only ids below this are sampled
+};
+
+// A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
+// caller reserves a row's page before running the row.
+class Model {
+ public:
+  static PageLayout page_layout(const ModelConfig& config);
+  // All but the weights and the pages.
+  static uint64_t scratch_bytes(const Backend& backend, const ModelConfig& config, const ModelLimits& limits);
+
+  Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits, int threads,
+        const Progress& progress);
+
+  const ModelConfig& config() const { return config_; }
+  const ModelLimits& limits() const { return limits_; }
+  KvCache& cache() { return cache_; }
+
+  // Runs reply rows through the whole model, with a request for each, and waits. A step of each size is recorded once
+  // and then replayed. The results last until the next call that samples.
+  std::span<const SampleResult> step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests);
+
+  void begin_prompt(std::span<const TokenRun> runs);
+  // Queues up to `layers` more layers. After the last it waits, and returns true.
+  bool advance_prompt(int layers);
+  // Waits for what was queued, so that the pass's pages may be released.
+  void abandon_prompt() { backend_.device().synchronize(); }
+  // Samples some rows of the finished pass.
+  std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests);
+
+ private:
+  Backend& backend_;
+  ModelConfig config_;
+  ModelLimits limits_;
+  Weights weights_;
+  KvCache cache_;
+  Decoder decoder_;
+  Head head_;
+  Pass prompt_;
+  int next_prompt_layer_ = 0;
+  Pass reply_;
+  std::map<int, Replay> steps_;  // by rows
+};
+
+}  // namespace sluice

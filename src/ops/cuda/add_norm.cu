@@ -1,0 +1,82 @@
+// A block takes a row, with a thread for every 8 values, so that a reply row costs one trip to memory.
+
+#include <algorithm>
+
+#include "ops/cuda/ptx.cuh"
+#include "ops/cuda/reduce.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+struct Chunk {
+  float values[8];
+
+  __device__ __forceinline__ static Chunk widen(const uint4& words) {
+    return {low_bf16(words.x), high_bf16(words.x), low_bf16(words.y), high_bf16(words.y),
+            low_bf16(words.z), high_bf16(words.z), low_bf16(words.w), high_bf16(words.w)};
+  }
+  __device__ __forceinline__ uint4 round() const {
+    return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]), pack_bf16(values[4], values[5]),
+            pack_bf16(values[6], values[7])};
+  }
+};
+
+__device__ __forceinline__ uint4 updated_residual(const AddNormArgs& args, size_t row, int chunk, const uint4& old) {
+  const int chunks = args.width / 8;
+  const Chunk delta = Chunk::widen(reinterpret_cast<const uint4*>(args.delta)[row * chunks + chunk]);
+  Chunk update{};
+#pragma unroll 4
+  for (int i = 0; i < args.picks_per_row; ++i) {
+    const size_t pick = row * args.picks_per_row + i;
+    const Chunk output = Chunk::widen(reinterpret_cast<const uint4*>(args.pick_outputs)[pick * chunks + chunk]);
+    const float weight = args.pick_weights[pick];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) update.values[j] += weight * output.values[j];
+  }
+  Chunk residual = Chunk::widen(old);
+#pragma unroll
+  for (int j = 0; j < 8; ++j) residual.values[j] += update.values[j] + delta.values[j];
+  return residual.round();
+}
+
+__global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args) {
+  extern __shared__ uint4 row_values[];
+  const size_t row = blockIdx.x;
+  const int chunks = args.width / 8;
+  uint4* residual = reinterpret_cast<uint4*>(args.residual) + row * chunks;
+  const auto load_weights = [&](int chunk) {
+    const float4 low = reinterpret_cast<const float4*>(args.weight)[chunk * 2];
+    const float4 high = reinterpret_cast<const float4*>(args.weight)[chunk * 2 + 1];
+    return Chunk{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  };
+  Chunk weights = load_weights(min(static_cast<int>(threadIdx.x), chunks - 1));
+  await_inputs();
+
+  float squares = 0;
+  for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
+    uint4 words = residual[chunk];
+    if (args.delta != nullptr) residual[chunk] = words = updated_residual(args, row, chunk, words);
+    row_values[chunk] = words;
+    for (const float value : Chunk::widen(words).values) squares += value * value;
+  }
+  const float factor = 1.0F / sqrtf(block_reduce(squares, Add{}) / args.width + args.epsilon);
+
+  for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
+    if (chunk != threadIdx.x) weights = load_weights(chunk);
+    Chunk normed = Chunk::widen(row_values[chunk]);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) normed.values[j] = normed.values[j] * factor * (1.0F + weights.values[j]);
+    reinterpret_cast<uint4*>(args.normed)[row * chunks + chunk] = normed.round();
+  }
+}
+
+}  // namespace
+
+void add_norm(const Context& context, const AddNormArgs& args) {
+  const int threads = std::min(kMaxThreads, round_up(args.width / 8, kWarpSize));
+  launch(context, add_norm_kernel, {dim3(args.rows), threads, args.width * sizeof(Bf16)}, args);
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,118 @@
+// Attention for prompt rows. A block takes 12 neighbouring rows of one KV head, a warp each, and walks the union of
+// their selections, so a cache block that several chose is fetched once. A warp skips the blocks that it did not
+// choose and takes its own in ascending order, 64 keys at a time, whichever rows it shares the walk with.
+
+#include <climits>
+
+#include "ops/cuda/softmax_tile.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kWarps = 12;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kKeys = kBlockTokens / 2;
+constexpr int kTileBytes = kKeys * kHeadBytes;
+constexpr int kStages = 3;
+constexpr int kSharedBytes = kStages * 2 * kTileBytes;
+constexpr int kNoBlock = INT_MAX;
+static_assert(kSharedBytes <= kPortableSharedBytes);
+
+struct Visit {
+  int block;
+  bool chosen;  // by this warp's row
+  const std::byte* keys;
+};
+
+// Every warp merges the rows' lists for itself, with lane i following row i's.
+class UnionWalk {
+ public:
+  __device__ __forceinline__ UnionWalk(const AttentionArgs& args, const RowRun& rows)
+      : list_(args, rows.first_row + min(lane_index(), rows.rows - 1), blockIdx.y,
+              rows.first_position + min(lane_index(), rows.rows - 1)),
+        head_(lane_index() < rows.rows ? list_[0] : kNoBlock) {}
+
+  __device__ __forceinline__ Visit next(const KvLayer& cache, int sequence) {
+    const int block = __reduce_min_sync(kWholeWarp, head_);
+    if (block == kNoBlock) return {kNoBlock, false, nullptr};
+    const bool chosen = (__ballot_sync(kWholeWarp, head_ == block) >> warp_index()) & 1;
+    if (head_ == block) head_ = ++cursor_ < list_.size() ? list_[cursor_] : kNoBlock;
+    return {block, chosen, cache.keys(sequence, block, blockIdx.y)};
+  }
+
+ private:
+  BlockList list_;
+  int cursor_ = 0;
+  int head_;
+};
+
+template <typename Plane>
+__global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(AttentionArgs args, RowRun run) {
+  extern __shared__ __align__(16) std::byte stages[];
+  await_inputs();
+  // The latest rows have the most to do, so they go first.
+  const int skipped = (gridDim.x - 1 - blockIdx.x) * kWarps;
+  const RowRun rows{run.first_row + skipped, min(kWarps, run.rows - skipped), run.first_position + skipped};
+  const int row = rows.first_row + min(warp_index(), rows.rows - 1);
+  const int position = rows.first_position + warp_index();
+  const size_t values_offset = args.cache.kv_heads * plane_bytes(args.cache.format);
+
+  const auto tile_of = [&](int stage) { return shared_address(stages) + stage * 2 * kTileBytes; };
+  const auto copy_half = [&](const Visit& visit, int half, int stage) {
+    if (visit.block != kNoBlock) {
+      const int written = rows.first_position + rows.rows - visit.block * kBlockTokens;
+      Plane::template stage<kKeys, kThreads>(tile_of(stage), visit.keys, half * kKeys, written, threadIdx.x);
+      Plane::template stage<kKeys, kThreads>(tile_of(stage) + kTileBytes, visit.keys + values_offset, half * kKeys,
+                                             written, threadIdx.x);
+    }
+    commit_copies();
+  };
+
+  // One block is being used, the next is being copied, and the page of the one after is being looked up.
+  UnionWalk walk(args, rows);
+  Visit current = walk.next(args.cache, run.sequence);
+  Visit following = walk.next(args.cache, run.sequence);
+  copy_half(current, 0, 0);
+  copy_half(current, 1, 1);
+  SoftmaxTile softmax(args, row, blockIdx.y);
+  for (int stage = 0; current.block != kNoBlock;) {
+    const Visit later = walk.next(args.cache, run.sequence);
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half, stage = (stage + 1) % kStages) {
+      await_copies<1>();
+      __syncthreads();
+      copy_half(following, half, (stage + 2) % kStages);
+      const int visible = position + 1 - (current.block * kBlockTokens + half * kKeys);
+      if (current.chosen && visible > 0) softmax.attend<kKeys>(tile_of(stage), tile_of(stage) + kTileBytes, visible);
+    }
+    current = following;
+    following = later;
+  }
+  if (warp_index() >= rows.rows) return;
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const size_t head =
+        (static_cast<size_t>(row) * args.cache.kv_heads + blockIdx.y) * kQueriesPerKvHead + half * 8 + lane_index() / 4;
+    auto* out = reinterpret_cast<uint32_t*>(args.out + head * kHeadWidth) + lane_index() % 4;
+    const float factor = 1.0F / softmax.total(half);
+#pragma unroll
+    for (int eight = 0; eight < kHeadWidth / 8; ++eight) {
+      const float (&sums)[4] = softmax.outputs[eight];
+      out[eight * 4] = pack_bf16(sums[half * 2] * factor, sums[half * 2 + 1] * factor);
+    }
+  }
+}
+
+}  // namespace
+
+void attention_prompt(const Context& context, const AttentionArgs& args) {
+  with_cache_plane(args.cache.format, [&](auto plane) {
+    for (const RowRun& run : args.rows.runs) {
+      const dim3 blocks(ceil_div(run.rows, kWarps), args.cache.kv_heads);
+      launch(context, attention_prompt_kernel<decltype(plane)>, {blocks, kThreads, kSharedBytes}, args, run);
+    }
+  });
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,78 @@
+// The routed experts for prompt rows: picks are sorted by expert, and each group of them is one block row of a GEMM.
+
+#include <algorithm>
+
+#include "ops/cuda/gemm.cuh"
+#include "ops/cuda/reduce.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+static_assert(kMaxExperts <= kThreads, "one thread lays out each expert's groups");
+
+struct Scratch {
+  Scratch(Cutter& cutter, int picks, int experts, int inner_width)
+      : group_count(picks / kGemmRows + std::min(picks, experts)),
+        groups(cutter.take<RowGroup>(group_count)),
+        order(cutter.take<int32_t>(picks)),
+        inner(cutter.take<Bf16>(static_cast<size_t>(picks) * inner_width)) {}
+
+  int group_count;  // the most that any routing can need
+  RowGroup* groups;
+  int32_t* order;
+  Bf16* inner;
+};
+
+// The order within an expert is left to the atomics: no row's result depends on its neighbours.
+__global__ void __launch_bounds__(kThreads) group_picks_kernel(ExpertMlpArgs args, Scratch scratch) {
+  __shared__ int cursors[kThreads];
+  const int picks = args.rows * args.picks_per_row;
+  const int expert = threadIdx.x;
+  cursors[expert] = 0;
+  await_inputs();
+  for (int group = threadIdx.x; group < scratch.group_count; group += kThreads) scratch.groups[group] = {};
+  __syncthreads();
+  for (int pick = threadIdx.x; pick < picks; pick += kThreads) atomicAdd(&cursors[args.picks[pick]], 1);
+  __syncthreads();
+
+  const int count = cursors[expert];
+  const int first = block_exclusive_sum(count);
+  RowGroup* groups = scratch.groups + block_exclusive_sum(ceil_div(count, +kGemmRows));
+  for (int done = 0; done < count; done += kGemmRows) {
+    *groups++ = {args.slots[expert], first + done, min(kGemmRows, count - done)};
+  }
+  cursors[expert] = first;
+  __syncthreads();
+  for (int pick = threadIdx.x; pick < picks; pick += kThreads) {
+    scratch.order[atomicAdd(&cursors[args.picks[pick]], 1)] = pick;
+  }
+}
+
+}  // namespace
+
+size_t expert_prompt_scratch(const OpLimits& limits) {
+  Cutter cutter;
+  Scratch(cutter, std::max(limits.prompt_rows, limits.reply_rows) * limits.picks_per_row, limits.experts,
+          limits.expert_width);
+  return cutter.used();
+}
+
+void expert_prompt(const Context& context, const ExpertMlpArgs& args) {
+  const ExpertShape& shape = args.shape;
+  Cutter cutter(context.scratch);
+  const Scratch scratch(cutter, args.rows * args.picks_per_row, args.experts, shape.inner_width());
+  launch(context, group_picks_kernel, {1, kThreads}, args, scratch);
+  gemm(context,
+       {.input = args.input,
+        .weights = {shape.gate_up},
+        .output = LinearOutput::kSwiglu,
+        .swiglu = args.swiglu,
+        .out = scratch.inner,
+        .out_stride = shape.inner_width()},
+       {scratch.groups, scratch.group_count, 0, scratch.order, args.picks_per_row});
+  gemm(context, {.input = scratch.inner, .weights = {shape.down}, .out = args.out, .out_stride = shape.hidden_width()},
+       {scratch.groups, scratch.group_count, shape.down_offset(), scratch.order, 1});
+}
+
+}  // namespace sluice::cuda

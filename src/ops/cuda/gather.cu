@@ -1,0 +1,30 @@
+#include "ops/cuda/launch.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void __launch_bounds__(kThreads) gather_kernel(GatherArgs args) {
+  await_inputs();
+  const int chunks = args.width / 8;
+  const uint4* from =
+      reinterpret_cast<const uint4*>(args.table) + static_cast<size_t>(args.indices[blockIdx.x]) * chunks;
+  uint4* to = reinterpret_cast<uint4*>(args.out) + static_cast<size_t>(blockIdx.x) * chunks;
+  const int chunk = blockIdx.y * kThreads + threadIdx.x;
+  if (chunk < chunks) to[chunk] = from[chunk];
+}
+
+}  // namespace
+
+void gather(const Context& context, const GatherArgs& args) {
+  launch(context, gather_kernel, {dim3(args.rows, ceil_div(args.width / 8, kThreads)), kThreads}, args);
+}
+
+// Every kernel is built for the same architectures, so any one can answer.
+int compiled_architecture() {
+  cudaFuncAttributes attributes{};
+  return cudaFuncGetAttributes(&attributes, gather_kernel) == cudaSuccess ? attributes.ptxVersion : 0;
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,45 @@
+#pragma once
+
+// The CUDA operations, one source file each. Those that need scratch say how much; they all share one buffer.
+
+#include "base/cutter.h"
+#include "device/cuda_device.h"
+#include "ops/backend.h"
+
+namespace sluice::cuda {
+
+struct Context {
+  cudaStream_t stream = nullptr;
+  int multiprocessors = 0;
+  bool overlap_launches = false;  // programmatic dependent launch, from sm_90 on
+  std::byte* scratch = nullptr;
+  size_t scratch_bytes = 0;
+};
+
+// The virtual architecture, such as 90, of the code that this GPU will run, or 0 if the build has none for it.
+int compiled_architecture();
+
+void gather(const Context& context, const GatherArgs& args);
+void add_norm(const Context& context, const AddNormArgs& args);
+void linear_prompt(const Context& context, const LinearArgs& args);
+void linear_reply(const Context& context, const LinearArgs& args);
+void prepare_heads(const Context& context, const PrepareHeadsArgs& args);
+void attention_prompt(const Context& context, const AttentionArgs& args);
+void route(const Context& context, const RouteArgs& args);
+
+size_t select_blocks_scratch(const OpLimits& limits);
+void select_blocks(const Context& context, const SelectBlocksArgs& args);
+
+size_t attention_reply_scratch(const OpLimits& limits);
+void attention_reply(const Context& context, const AttentionArgs& args);
+
+size_t expert_prompt_scratch(const OpLimits& limits);
+void expert_prompt(const Context& context, const ExpertMlpArgs& args);
+
+size_t expert_reply_scratch(const OpLimits& limits);
+void expert_reply(const Context& context, const ExpertMlpArgs& args);
+
+size_t sample_scratch(const OpLimits& limits);
+void sample(const Context& context, const SampleArgs& args);
+
+}  // namespace sluice::cuda

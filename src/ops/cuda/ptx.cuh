@@ -1,0 +1,120 @@
+#pragma once
+
+// Single instructions, by name. All exist from sm_80 on.
+
+#include <cstdint>
+
+#include "base/numeric.h"
+
+namespace sluice::cuda {
+
+// A 16 x 16 bf16 operand. Lane 4g + t holds rows {g, g + 8, g, g + 8} at columns {2t, 2t, 2t + 8, 2t + 8} and the next.
+struct MmaLeft {
+  uint32_t pairs[4];
+};
+
+// sums[16 x 8] += left[16 x 16] * right[16 x 8]. Lane 4g + t gives column g of `right`, at rows 2t and 2t + 8 and the
+// next, and holds rows g, g, g + 8, g + 8 of the sums, at columns 2t, 2t + 1, 2t, 2t + 1.
+__device__ __forceinline__ void mma(float (&sums)[4], const MmaLeft& left, uint32_t right_low, uint32_t right_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left.pairs[0]), "r"(left.pairs[1]), "r"(left.pairs[2]), "r"(left.pairs[3]), "r"(right_low),
+        "r"(right_high));
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Four 8 x 8 matrices; lanes 8i to 8i + 7 give the rows of the i-th.
+__device__ __forceinline__ uint4 load_matrices(uint32_t row_address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint4 load_matrices_transposed(uint32_t row_address) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(row_address)
+               : "memory");
+  return m;
+}
+
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+// Starts a copy of 16 bytes to shared memory, or writes zeros there without reading.
+__device__ __forceinline__ void start_copy(uint32_t to, const void* from, bool real = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroupsLeft>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// For weights, which are read once: they would only push the activations out of L1.
+__device__ __forceinline__ uint4 load_streaming(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from));
+  return v;
+}
+
+__device__ __forceinline__ uint32_t load_streaming_pair(const void* from) {
+  uint32_t v;
+  asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=r"(v) : "l"(from));
+  return v;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// Each nibble of the selector's low half picks one of the eight bytes. With its top bit set, it gives that byte's sign
+// bit eight times instead.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ __forceinline__ float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
+
+// Subnormal inputs are kept.
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+  return product;
+}
+
+// `index` must be known at compile time.
+__device__ __forceinline__ uint32_t word_of(const uint4& words, int index) {
+  return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,35 @@
+// A block takes a row: a thread scores each expert, and the first warp ranks them.
+
+#include "ops/cuda/reduce.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kMaxExperts) route_kernel(RouteArgs args) {
+  __shared__ float scores[kMaxExperts];
+  __shared__ float biased[kMaxExperts];
+  const size_t row = blockIdx.x;
+  const int expert = min(static_cast<int>(threadIdx.x), args.experts - 1);
+  const float bias = args.bias[expert];
+  await_inputs();
+  scores[threadIdx.x] = router_score(args.logit_terms + row * args.logit_stride + expert * kRouterTerms);
+  biased[threadIdx.x] = scores[threadIdx.x] + bias;
+  __syncthreads();
+  if (warp_index() != 0) return;
+
+  const int pick = warp_rank(args.experts, args.picks_per_row, [&](int index) { return biased[index]; });
+  const float score = pick < 0 ? 0.0F : scores[pick];
+  float total = 0;
+  for (int i = 0; i < args.picks_per_row; ++i) total += __shfl_sync(kWholeWarp, score, i);
+  if (pick < 0) return;
+  args.picks[row * args.picks_per_row + lane_index()] = pick;
+  args.pick_weights[row * args.picks_per_row + lane_index()] = args.scale * (score / (total + kRouteSumGuard));
+}
+
+}  // namespace
+
+void route(const Context& context, const RouteArgs& args) {
+  launch(context, route_kernel, {dim3(args.rows), round_up(args.experts, kWarpSize)}, args);
+}
+
+}  // namespace sluice::cuda

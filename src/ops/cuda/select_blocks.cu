@@ -1,0 +1,221 @@
+// The indexer: one kernel scores the blocks into scratch, and another ranks them. A prompt is taken in slabs of as many
+// rows as have room for their scores, so the scratch grows only with the window.
+
+#include <algorithm>
+
+#include "ops/cuda/cache_plane.cuh"
+#include "ops/cuda/reduce.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kSlabRows = 1024;  // at the longest context
+constexpr int kHeadsPerProduct = 8;
+constexpr int kVectorsPerWarp = 32;
+constexpr int kBlocksPerSweep = 8;
+constexpr int kPlaneBytes = kBlockTokens * kHeadBytes;
+constexpr int kRankingWarps = 4;
+static_assert(kWarps * 16 == kBlockTokens);
+
+// Some neighbouring rows. A vector is one head's index query in one of them.
+struct Slab {
+  int first_row;
+  int vectors;
+  float* scores;  // [vectors][stride]
+  int stride;
+};
+
+// The blocks below this have scores that matter. They are all complete, since a row's own block is forced.
+SLUICE_HOST_DEVICE int scored_blocks(const SelectionRule& rule, int position) {
+  const int own_block = position / kBlockTokens;
+  return own_block < rule.kept ? 0 : own_block - rule.local + 1;
+}
+
+// Reply rows are bound by reading the keys: each warp takes 16 of a block's, as the left operand, straight from memory.
+template <typename Plane>
+__global__ void __launch_bounds__(kThreads) score_reply_kernel(SelectBlocksArgs args, Slab slab) {
+  __shared__ float warp_scores[2][kWarps][kHeadsPerProduct];
+  const int row = blockIdx.y;
+  const int g = lane_index() / 4;
+  const int t = lane_index() % 4;
+  const int blocks = scored_blocks(args.rule, args.rows.positions[row]);
+  const int sequence = args.rows.sequences[row];
+  const int first_head = blockIdx.z * kHeadsPerProduct;
+  int block = blockIdx.x;
+  const std::byte* plane = block < blocks ? args.cache.index_keys(sequence, block) : nullptr;
+  await_inputs();
+  if (block >= blocks) return;
+
+  const Bf16* query = args.index_queries + static_cast<size_t>(row) * args.query_stride +
+                      min(first_head + g, args.cache.kv_heads - 1) * kHeadWidth;
+  uint4 queries[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) queries[i] = reinterpret_cast<const uint4*>(query)[i * 4 + t];
+
+  for (int turn = 0; block < blocks; block += gridDim.x, turn ^= 1) {
+    uint4 low[4];
+    uint4 high[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      low[i] = Plane::read(plane, warp_index() * 16 + g, i * 4 + t);
+      high[i] = Plane::read(plane, warp_index() * 16 + g + 8, i * 4 + t);
+    }
+    if (block + gridDim.x < blocks) plane = args.cache.index_keys(sequence, block + gridDim.x);
+    float scores[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      mma(scores, {low[i].x, high[i].x, low[i].y, high[i].y}, queries[i].x, queries[i].y);
+      mma(scores, {low[i].z, high[i].z, low[i].w, high[i].w}, queries[i].z, queries[i].w);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float best = fmaxf(scores[i], scores[i + 2]);
+#pragma unroll
+      for (int distance = 4; distance < kWarpSize; distance *= 2) {
+        best = fmaxf(best, __shfl_xor_sync(kWholeWarp, best, distance));
+      }
+      if (g == 0) warp_scores[turn][warp_index()][t * 2 + i] = best;
+    }
+    __syncthreads();
+    const int head = first_head + threadIdx.x;
+    if (threadIdx.x < kHeadsPerProduct && head < args.cache.kv_heads) {
+      float best = warp_scores[turn][0][threadIdx.x];
+#pragma unroll
+      for (int warp = 1; warp < kWarps; ++warp) best = fmaxf(best, warp_scores[turn][warp][threadIdx.x]);
+      slab.scores[static_cast<size_t>(row * args.cache.kv_heads + head) * slab.stride + block] = best;
+    }
+  }
+}
+
+// Prompt rows are bound by the tensor cores: 256 vectors stay in registers while a few blocks pass through.
+template <typename Plane>
+__global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksArgs args, Slab slab, int sequence) {
+  extern __shared__ __align__(16) std::byte stages[];
+  await_inputs();
+  const int heads = args.cache.kv_heads;
+  const int last_vector = min(static_cast<int>(blockIdx.x + 1) * kWarps * kVectorsPerWarp, slab.vectors) - 1;
+  const int first_block = blockIdx.y * kBlocksPerSweep;
+  const int end_block = min(first_block + kBlocksPerSweep,
+                            scored_blocks(args.rule, args.rows.positions[slab.first_row + last_vector / heads]));
+  if (first_block >= end_block) return;
+
+  const auto stage_of = [&](int block) { return shared_address(stages) + block % 2 * kPlaneBytes; };
+  const auto copy_keys = [&](int block) {
+    Plane::template stage<kBlockTokens, kThreads>(stage_of(block), args.cache.index_keys(sequence, block), 0,
+                                                  kBlockTokens, threadIdx.x);
+    commit_copies();
+  };
+  copy_keys(first_block);
+
+  const int own_vector = (blockIdx.x * kWarps + warp_index()) * kVectorsPerWarp + lane_index() / 4;
+  const auto query_of = [&](int eight) {
+    const int vector = min(own_vector + eight * 8, last_vector);
+    return args.index_queries + static_cast<size_t>(slab.first_row + vector / heads) * args.query_stride +
+           vector % heads * kHeadWidth;
+  };
+  QueryTile queries[2];
+  queries[0].load(query_of(0), query_of(1));
+  queries[1].load(query_of(2), query_of(3));
+
+  for (int block = first_block; block < end_block; ++block) {
+    await_copies<0>();
+    __syncthreads();
+    if (block + 1 < end_block) copy_keys(block + 1);
+    float best[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+#pragma unroll 4
+    for (int eight = 0; eight < kBlockTokens / 8; ++eight) {
+      float scores[2][4] = {};
+#pragma unroll
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const uint4 keys = QueryTile::load_keys(stage_of(block), eight, quarter);
+        queries[0].multiply(scores[0], quarter, keys);
+        queries[1].multiply(scores[1], quarter, keys);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        best[i] = fmaxf(best[i], fmaxf(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float score = row_max(best[i]);
+      const int vector = own_vector + i * 8;
+      if (lane_index() % 4 == 0 && vector <= last_vector) {
+        slab.scores[static_cast<size_t>(vector) * slab.stride + block] = score;
+      }
+    }
+  }
+}
+
+// A warp takes a vector.
+__global__ void __launch_bounds__(kRankingWarps* kWarpSize) rank_blocks_kernel(SelectBlocksArgs args, Slab slab) {
+  const int vector = blockIdx.x * kRankingWarps + warp_index();
+  if (vector >= slab.vectors) return;
+  const SelectionRule rule = args.rule;
+  const int lane = lane_index();
+  const int own_block = args.rows.positions[slab.first_row + vector / args.cache.kv_heads] / kBlockTokens;
+  int32_t* selection =
+      args.selection + (static_cast<size_t>(slab.first_row) * args.cache.kv_heads + vector) * rule.kept;
+  await_inputs();
+  if (own_block < rule.kept) {
+    if (lane < rule.kept) selection[lane] = lane <= own_block ? lane : -1;
+    return;
+  }
+  const float* scores = slab.scores + static_cast<size_t>(vector) * slab.stride;
+  const int block = warp_rank(own_block + 1, rule.kept,
+                              [&](int index) { return rule.forces(index, own_block) ? INFINITY : scores[index]; });
+  int place = 0;
+#pragma unroll 8
+  for (int other = 0; other < rule.kept; ++other) place += __shfl_sync(kWholeWarp, block, other) < block;
+  if (block >= 0) selection[place] = block;
+}
+
+void rank_blocks(const Context& context, const SelectBlocksArgs& args, const Slab& slab) {
+  launch(context, rank_blocks_kernel, {dim3(ceil_div(slab.vectors, kRankingWarps)), kRankingWarps * kWarpSize}, args,
+         slab);
+}
+
+template <typename Plane>
+void select_for_replies(const Context& context, const SelectBlocksArgs& args) {
+  const KvLayer& cache = args.cache;
+  const Slab slab{0, args.rows.count * cache.kv_heads, reinterpret_cast<float*>(context.scratch), cache.max_blocks};
+  const int blocks_at_once = std::min(cache.max_blocks, ceil_div(3 * context.multiprocessors, args.rows.count));
+  const dim3 blocks(blocks_at_once, args.rows.count, ceil_div(cache.kv_heads, kHeadsPerProduct));
+  launch(context, score_reply_kernel<Plane>, {blocks, kThreads}, args, slab);
+  rank_blocks(context, args, slab);
+}
+
+template <typename Plane>
+void select_for_run(const Context& context, const SelectBlocksArgs& args, const RowRun& run) {
+  const int heads = args.cache.kv_heads;
+  const int stride = ceil_div(run.first_position + run.rows, kBlockTokens);
+  const int slab_rows = std::min<size_t>(run.rows, context.scratch_bytes / (sizeof(float) * heads * stride));
+  for (int done = 0; done < run.rows; done += slab_rows) {
+    const int rows = std::min(slab_rows, run.rows - done);
+    const Slab slab{run.first_row + done, rows * heads, reinterpret_cast<float*>(context.scratch), stride};
+    const int scored = scored_blocks(args.rule, run.first_position + done + rows - 1);
+    if (scored > 0) {
+      const dim3 blocks(ceil_div(slab.vectors, kWarps * kVectorsPerWarp), ceil_div(scored, kBlocksPerSweep));
+      launch(context, score_prompt_kernel<Plane>, {blocks, kThreads, 2 * kPlaneBytes}, args, slab, run.sequence);
+    }
+    rank_blocks(context, args, slab);
+  }
+}
+
+}  // namespace
+
+size_t select_blocks_scratch(const OpLimits& limits) {
+  const size_t rows = std::max(limits.reply_rows, std::min(limits.prompt_rows, kSlabRows));
+  return rows * limits.kv_heads * limits.max_blocks * sizeof(float);
+}
+
+void select_blocks(const Context& context, const SelectBlocksArgs& args) {
+  with_cache_plane(args.cache.format, [&](auto plane) {
+    if (args.rows.kind == RowKind::kReply) return select_for_replies<decltype(plane)>(context, args);
+    for (const RowRun& run : args.rows.runs) select_for_run<decltype(plane)>(context, args, run);
+  });
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "ops/cuda/cache_plane.cuh"
+
+namespace sluice::cuda {
+
+// log2(e) / sqrt(kHeadWidth): scores are kept in powers of two.
+inline constexpr float kScoreScale = 0.12751743F;
+static_assert(kHeadWidth == 128 && kQueriesPerKvHead == 16, "the query heads of a KV head are one tensor-core tile");
+
+// A warp's running softmax for the 16 query heads of one row and KV head. Lane 4g + t holds heads g and g + 8.
+struct SoftmaxTile {
+  QueryTile queries;
+  float outputs[kHeadWidth / 8][4] = {};
+  float largest[2] = {-INFINITY, -INFINITY};
+  float lane_totals[2] = {};
+
+  __device__ __forceinline__ SoftmaxTile(const AttentionArgs& args, int row, int kv_head) {
+    const Bf16* low = args.queries + static_cast<size_t>(row) * args.query_stride +
+                      (kv_head * kQueriesPerKvHead + lane_index() / 4) * kHeadWidth;
+    queries.load(low, low + 8 * kHeadWidth);
+  }
+
+  // Takes in the first `visible` (at least one) of kKeys staged keys and values. The others must be finite.
+  template <int kKeys>
+  __device__ __forceinline__ void attend(uint32_t keys, uint32_t values, int visible) {
+    float scores[kKeys / 8][4] = {};
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+#pragma unroll
+      for (int eight = 0; eight < kKeys / 8; ++eight) {
+        queries.multiply(scores[eight], quarter, QueryTile::load_keys(keys, eight, quarter));
+      }
+    }
+    if (visible < kKeys) {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if (i / 4 * 8 + lane_index() % 4 * 2 + i % 2 >= visible) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+    exponentiate<kKeys>(scores);
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      const float (&first)[4] = scores[step * 2];
+      const float (&second)[4] = scores[step * 2 + 1];
+      const MmaLeft weights{pack_bf16(first[0], first[1]), pack_bf16(first[2], first[3]),
+                            pack_bf16(second[0], second[1]), pack_bf16(second[2], second[3])};
+#pragma unroll
+      for (int pair = 0; pair < kHeadWidth / 16; ++pair) {
+        const uint4 words = load_matrices_transposed(
+            staged_chunk(values, lane_index() % 16, pair * 2 + lane_index() / 16) + step * 16 * kHeadBytes);
+        mma(outputs[pair * 2], weights, words.x, words.y);
+        mma(outputs[pair * 2 + 1], weights, words.z, words.w);
+      }
+    }
+  }
+
+  __device__ __forceinline__ float total(int half) const {
+    const float pair = lane_totals[half] + __shfl_xor_sync(kWholeWarp, lane_totals[half], 1);
+    return pair + __shfl_xor_sync(kWholeWarp, pair, 2);
+  }
+
+ private:
+  // Turns scores into weights relative to the largest so far, and rescales what was summed before.
+  template <int kKeys>
+  __device__ __forceinline__ void exponentiate(float (&scores)[kKeys / 8][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float best = -INFINITY;
+#pragma unroll
+      for (auto& eight : scores) best = fmaxf(best, fmaxf(eight[half * 2], eight[half * 2 + 1]));
+      best = fmaxf(largest[half], row_max(best) * kScoreScale);
+      const float shrink = fast_exp2(largest[half] - best);
+      largest[half] = best;
+      lane_totals[half] *= shrink;
+#pragma unroll
+      for (int i = 0; i < kHeadWidth / 4; ++i) outputs[i / 2][half * 2 + i % 2] *= shrink;
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        float& score = scores[i / 2][half * 2 + i % 2];
+        score = fast_exp2(fmaf(score, kScoreScale, -best));
+        lane_totals[half] += score;
+      }
+    }
+  }
+};
+
+// The blocks that one row attends to with one KV head, in ascending order.
+class BlockList {
+ public:
+  __device__ __forceinline__ BlockList(const AttentionArgs& args, int row, int kv_head, int position)
+      : size_(position / kBlockTokens + 1) {
+    if (args.selection == nullptr) return;
+    selection_ = args.selection + (static_cast<size_t>(row) * args.cache.kv_heads + kv_head) * args.kept_blocks;
+    size_ = min(size_, args.kept_blocks);
+  }
+
+  __device__ __forceinline__ int size() const { return size_; }
+  __device__ __forceinline__ int operator[](int index) const {
+    return selection_ == nullptr ? index : selection_[index];
+  }
+
+ private:
+  const int32_t* selection_ = nullptr;
+  int size_;
+};
+
+}  // namespace sluice::cuda

@@ -1,0 +1,83 @@
+#include "engine/engine.h"
+
+#include <future>
+
+#include "engine/start.h"
+#include "model/model_fixture.h"
+#include "support/errors.h"
+
+namespace sluice {
+namespace {
+
+// The last update, with every token of the reply.
+std::future<GenerationUpdate> submit(Generator& generator, GenerationRequest request, RequestId* id = nullptr) {
+  const auto promise = std::make_shared<std::promise<GenerationUpdate>>();
+  const RequestId given = generator.submit(
+      std::move(request), [promise, tokens = std::vector<ScoredToken>()](GenerationUpdate update) mutable {
+        tokens.insert(tokens.end(), update.tokens.begin(), update.tokens.end());
+        if (!update.finish) return;
+        update.tokens = tokens;
+        promise->set_value(std::move(update));
+      });
+  if (id != nullptr) *id = given;
+  return promise->get_future();
+}
+
+class EngineTest : public testing::Test {
+ protected:
+  std::unique_ptr<Generator> start(int window) {
+    return start_engine(*checkpoint_, {.device = DeviceChoice::kCpu, .max_model_len = window, .tokens_with_text = 3},
+                        {});
+  }
+  std::unique_ptr<Checkpoint> checkpoint_ = make_synthetic_checkpoint(small_spec());
+};
+
+TEST_F(EngineTest, AReplyEndsWithTheWindowAndHoldsOnlyTokensWithText) {
+  const std::unique_ptr<Generator> engine = start(130);
+  const GenerationUpdate full = submit(*engine, {.prompt = random_tokens(100, 1), .max_tokens = 1000}).get();
+  EXPECT_EQ(full.finish, FinishReason::kLength);
+  ASSERT_EQ(full.tokens.size(), 30);
+  for (const ScoredToken& scored : full.tokens) EXPECT_LT(scored.token.id, 3);
+}
+
+TEST_F(EngineTest, RefusesWhatItCannotRun) {
+  const std::unique_ptr<Generator> engine = start(130);
+  const auto refused = [&](const GenerationRequest& request, const std::vector<std::string>& words) {
+    return fails_with([&] { submit(*engine, request); }, words);
+  };
+  EXPECT_TRUE(refused({}, {"prompt", "empty"}));
+  EXPECT_TRUE(refused({.prompt = {1, 500}}, {"prompt", "500"}));
+  EXPECT_TRUE(refused({.prompt = {-7, 1}}, {"prompt", "-7"}));
+  EXPECT_TRUE(refused({.prompt = random_tokens(130, 1), .max_tokens = 1}, {"maximum context length is 130"}));
+  EXPECT_TRUE(refused({.prompt = {1}, .sampling = {.temperature = NAN}}, {"temperature"}));
+  EXPECT_TRUE(refused({.prompt = {1}, .prompt_logprobs = 21}, {"prompt_logprobs"}));
+}
+
+TEST_F(EngineTest, CancellingAndStoppingEndEveryRequest) {
+  std::unique_ptr<Generator> engine = start(100000);
+  RequestId id = 0;
+  auto cancelled = submit(*engine, {.prompt = {1}, .max_tokens = 99999}, &id);
+  auto left = submit(*engine, {.prompt = {2}, .max_tokens = 99999});
+  engine->cancel(id);
+  EXPECT_EQ(cancelled.get().finish, FinishReason::kCancelled);
+  engine.reset();
+  EXPECT_EQ(left.get().finish, FinishReason::kCancelled);
+}
+
+TEST_F(EngineTest, AFailureOfTheModelEndsRequestsAndIsRemembered) {
+  std::unique_ptr<Backend> backend = open_cpu_backend(1);
+  ModelLimits limits = kTestLimits;
+  limits.reply_rows = 1;  // too few for two sequences, so that a step throws
+  auto model = std::make_unique<Model>(*backend, *checkpoint_, limits, 1, Progress{});
+  Engine engine(std::move(backend), std::move(model));
+  EXPECT_FALSE(engine.fault());
+  auto first = submit(engine, {.prompt = {1}, .max_tokens = 2500});
+  auto second = submit(engine, {.prompt = {2}, .max_tokens = 2500});
+  EXPECT_EQ(first.get().finish, FinishReason::kError);
+  EXPECT_EQ(second.get().finish, FinishReason::kError);
+  ASSERT_TRUE(engine.fault());
+  EXPECT_EQ(submit(engine, {.prompt = {3}, .max_tokens = 1}).get().error, *engine.fault());
+}
+
+}  // namespace
+}  // namespace sluice

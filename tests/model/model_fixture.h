@@ -1,0 +1,137 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "checkpoint/synthetic.h"
+#include "model/model.h"
+#include "ops/backend_fixture.h"
+
+namespace sluice {
+
+// Keeping 3 blocks makes the indexer choose from position 384 on, so that short prompts test it.
+inline SyntheticSpec small_spec() { return {.layers = 3, .vocabulary = 500, .kept_blocks = 3}; }
+
+inline std::vector<TokenId> random_tokens(int count, uint64_t seed, int below = 500) {
+  std::vector<TokenId> tokens(count);
+  uint64_t state = mix64(seed + 1);
+  for (TokenId& token : tokens) token = static_cast<TokenId>(mix64(++state) % below);
+  return tokens;
+}
+
+// A checkpoint whose weights a test may replace.
+class EditedCheckpoint final : public Checkpoint {
+ public:
+  explicit EditedCheckpoint(const SyntheticSpec& spec)
+      : original_(make_synthetic_checkpoint(spec)), edited(original_->weights()) {}
+
+  const std::string& name() const override { return original_->name(); }
+  bool has_random_weights() const override { return true; }
+  const ModelConfig& config() const override { return original_->config(); }
+  const GenerationDefaults& generation_defaults() const override { return original_->generation_defaults(); }
+  const StoredModel& weights() const override { return edited; }
+  std::optional<std::string> read_file(const std::string& file) const override { return original_->read_file(file); }
+
+  // Points `tensor` at a copy of itself, and returns the copy's bytes.
+  std::vector<std::byte>& copy(const Tensor*& tensor) {
+    auto& added = copies_.emplace_back(std::make_unique<Copy>(*tensor));
+    tensor = added.get();
+    return added->data;
+  }
+
+ private:
+  struct Copy final : Tensor {
+    explicit Copy(const Tensor& source) : source(source), data(source.bytes()) { source.read(0, data); }
+    const std::string& name() const override { return source.name(); }
+    Dtype dtype() const override { return source.dtype(); }
+    uint64_t bytes() const override { return data.size(); }
+    void read(uint64_t offset, std::span<std::byte> out) const override {
+      std::memcpy(out.data(), data.data() + offset, out.size());
+    }
+    const Tensor& source;
+    std::vector<std::byte> data;
+  };
+
+  std::unique_ptr<Checkpoint> original_;
+  std::vector<std::unique_ptr<Copy>> copies_;
+
+ public:
+  StoredModel edited;
+};
+
+// A row's likeliest tokens and the bits of their log-probabilities.
+using Fingerprint = std::vector<std::pair<TokenId, uint32_t>>;
+
+inline constexpr ModelLimits kTestLimits{
+    .prompt_rows = 2400, .reply_rows = 40, .sequences = 3, .window = 2560, .pages = 48, .candidates = 500};
+
+// Feeds a model given tokens, and takes a fingerprint of every row.
+class ForcedModel {
+ public:
+  ForcedModel(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits = kTestLimits)
+      : model_(backend, checkpoint, limits, 2, {}) {}
+
+  Model& model() { return model_; }
+
+  // `between` runs after each layer but the last.
+  std::vector<Fingerprint> prompt(const std::vector<TokenRun>& runs, const std::function<void()>& between = {}) {
+    const int rows = reserve(runs);
+    model_.begin_prompt(runs);
+    while (!model_.advance_prompt(1)) {
+      if (between) between();
+    }
+    std::vector<Fingerprint> prints;
+    while (static_cast<int>(prints.size()) < rows) {
+      std::vector<int32_t> chosen(std::min<size_t>(rows - prints.size(), model_.limits().reply_rows));
+      std::ranges::generate(chosen, [row = static_cast<int>(prints.size())]() mutable { return row++; });
+      append(model_.sample_prompt(chosen, std::vector(chosen.size(), kRequest)), prints);
+    }
+    return prints;
+  }
+
+  std::vector<Fingerprint> step(const std::vector<TokenRun>& runs) {
+    std::vector<Fingerprint> prints;
+    append(model_.step(runs, std::vector(reserve(runs), kRequest)), prints);
+    return prints;
+  }
+
+ private:
+  static constexpr SampleRequest kRequest{.top_count = 8};
+
+  int reserve(const std::vector<TokenRun>& runs) {
+    int rows = 0;
+    for (const TokenRun& run : runs) {
+      rows += static_cast<int>(run.tokens.size());
+      EXPECT_TRUE(model_.cache().reserve(run.sequence, run.first_position + static_cast<int>(run.tokens.size())));
+    }
+    return rows;
+  }
+
+  static void append(std::span<const SampleResult> results, std::vector<Fingerprint>& prints) {
+    for (const SampleResult& result : results) {
+      if (result.finite == 0 || result.top_count != kRequest.top_count) throw Error("a row has no log-probabilities");
+      Fingerprint& print = prints.emplace_back();
+      for (int i = 0; i < result.top_count; ++i)
+        print.emplace_back(result.top_tokens[i], float_bits(result.top_logprobs[i]));
+    }
+  }
+
+  Model model_;
+};
+
+inline TokenRun run_of(const std::vector<TokenId>& tokens, int first, int count, int sequence) {
+  return {std::span(tokens).subspan(first, count), first, sequence};
+}
+
+// Whether `got` equals the rows of `expected` from `first` on.
+inline testing::AssertionResult same_rows(std::span<const Fingerprint> got, std::span<const Fingerprint> expected,
+                                          size_t first = 0) {
+  if (got.empty() || first + got.size() > expected.size()) return testing::AssertionFailure() << got.size() << " rows";
+  for (size_t row = 0; row < got.size(); ++row) {
+    if (got[row] != expected[first + row]) return testing::AssertionFailure() << "row " << first + row << " differs";
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace sluice

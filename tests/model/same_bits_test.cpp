@@ -1,0 +1,121 @@
+// The exactness contract, through the whole model.
+
+#include <random>
+
+#include "model/model_fixture.h"
+
+namespace sluice {
+namespace {
+
+class SameBits : public BackendTest {
+ protected:
+  // Sequence 0 takes the prompt whole, and sequence 1 in the chunks that `next_size` gives.
+  void expect_chunking_is_invisible(const SyntheticSpec& spec, int length, const std::function<int()>& next_size) {
+    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+    const std::vector<TokenId> tokens = random_tokens(length, 1);
+    const std::vector<Fingerprint> whole = forced.prompt({run_of(tokens, 0, length, 0)});
+    int chunks = 0;
+    for (int first = 0; first < length; ++chunks) {
+      const int count = std::min(next_size(), length - first);
+      ASSERT_TRUE(same_rows(forced.prompt({run_of(tokens, first, count, 1)}), whole, first));
+      first += count;
+    }
+    EXPECT_GT(chunks, 2);
+  }
+
+  void expect_one_step_equals_single_steps(const SyntheticSpec& spec, int prompt, int rows) {
+    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+    const std::vector<TokenId> tokens = random_tokens(prompt + rows, 2);
+    for (const int sequence : {0, 1}) forced.prompt({run_of(tokens, 0, prompt, sequence)});
+    const std::vector<Fingerprint> together = forced.step({run_of(tokens, prompt, rows, 0)});
+    ASSERT_EQ(together.size(), rows);
+    EXPECT_NE(together.front(), together.back());
+    for (int row = 0; row < rows; ++row) {
+      ASSERT_TRUE(same_rows(forced.step({run_of(tokens, prompt + row, 1, 1)}), together, row));
+    }
+  }
+};
+
+SyntheticSpec published_selection() {
+  SyntheticSpec spec = small_spec();
+  spec.kept_blocks = 16;
+  return spec;
+}
+
+SyntheticSpec m3(CheckpointFormat format) {
+  SyntheticSpec spec = small_spec();
+  spec.variant = ModelVariant::kM3;
+  spec.format = format;
+  return spec;
+}
+
+TEST_P(SameBits, RandomChunksPast2048Tokens) {
+  std::mt19937 random(3);
+  expect_chunking_is_invisible(published_selection(), 2400,
+                               [&] { return static_cast<int>(1 + random() % (random() % 2 == 0 ? 8 : 500)); });
+}
+
+TEST_P(SameBits, ChunksOfOneToken) {
+  expect_chunking_is_invisible(small_spec(), 520, [] { return 1; });
+}
+
+TEST_P(SameBits, ChunksAroundTheBlockSizeWithFullAttention) {
+  expect_chunking_is_invisible(m3(CheckpointFormat::kBf16), 700, [size = 126]() mutable { return ++size; });
+}
+
+TEST_P(SameBits, SixteenReplyRowsAcrossAPagePast2048Tokens) {
+  expect_one_step_equals_single_steps(published_selection(), 2296, 16);
+}
+
+TEST_P(SameBits, ReplyRowsOnBothSidesOfTheFirstChoice) { expect_one_step_equals_single_steps(small_spec(), 370, 37); }
+
+TEST_P(SameBits, ReplyRowsWithFullAttentionAndMxfp8Experts) {
+  expect_one_step_equals_single_steps(m3(CheckpointFormat::kMxfp8), 2170, 16);
+}
+
+// It is small enough to run under compute-sanitizer, and reaches every kernel.
+TEST_P(SameBits, SanitizeSequencesSharingPassesAndSteps) {
+  SyntheticSpec spec = m3(CheckpointFormat::kRelease);
+  spec.layers = 2;
+  ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+  const std::vector<TokenId> long_one = random_tokens(430, 4);
+  const std::vector<TokenId> short_one = random_tokens(40, 5);
+  const std::vector<Fingerprint> long_prompt = forced.prompt({run_of(long_one, 0, 420, 0)});
+  const std::vector<Fingerprint> long_reply = forced.step({run_of(long_one, 420, 10, 0)});
+  const std::vector<Fingerprint> short_prompt = forced.prompt({run_of(short_one, 0, 21, 1)});
+  const std::vector<Fingerprint> short_reply = forced.step({run_of(short_one, 21, 19, 1)});
+  for (const int sequence : {0, 1}) forced.model().cache().release(sequence);
+
+  const std::vector<Fingerprint> shared = forced.prompt({run_of(short_one, 0, 21, 2), run_of(long_one, 0, 300, 1)});
+  EXPECT_TRUE(same_rows(std::span(shared).first(21), short_prompt));
+  EXPECT_TRUE(same_rows(std::span(shared).subspan(21), long_prompt));
+
+  int steps = 0;
+  const auto step_between_layers = [&] {
+    EXPECT_TRUE(same_rows(forced.step({run_of(short_one, 21 + steps, 1, 2)}), short_reply, steps));
+    ++steps;
+  };
+  EXPECT_TRUE(same_rows(forced.prompt({run_of(long_one, 300, 120, 1)}, step_between_layers), long_prompt, 300));
+  ASSERT_EQ(steps, 1);
+
+  const std::vector<Fingerprint> mixed = forced.step({run_of(long_one, 420, 10, 1), run_of(short_one, 22, 18, 2)});
+  EXPECT_TRUE(same_rows(std::span(mixed).first(10), long_reply));
+  EXPECT_TRUE(same_rows(std::span(mixed).subspan(10), short_reply, 1));
+}
+
+SLUICE_ON_EACH_BACKEND(SameBits);
+
+TEST(SameBitsOnTheCpu, AnyNumberOfThreads) {
+  const std::vector<TokenId> tokens = random_tokens(450, 6);
+  const auto run = [&](int threads) {
+    const std::unique_ptr<Backend> backend = open_cpu_backend(threads);
+    ForcedModel forced(*backend, *make_synthetic_checkpoint(small_spec()));
+    std::vector<Fingerprint> prints = forced.prompt({run_of(tokens, 0, 449, 0)});
+    prints.push_back(forced.step({run_of(tokens, 449, 1, 0)}).front());
+    return prints;
+  };
+  EXPECT_TRUE(same_rows(run(5), run(1)));
+}
+
+}  // namespace
+}  // namespace sluice
