@@ -13,7 +13,6 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();

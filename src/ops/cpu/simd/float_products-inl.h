@@ -1,9 +1,6 @@
 // The linear operation's two kernels. The streaming one reads the weights once from front to back and decodes them in
 // registers. The blocked one decodes a panel into the first-level cache and runs many rows past it.
 
-// Far enough ahead to cover the memory's latency. A prefetch past the end of a matrix is harmless.
-constexpr int kPrefetchBytes = 4096;
-
 HWY_INLINE void add_row_products(const DecodedRow& weights, const InputTile& input, float* lanes) {
   for (int part = 0; part < kParts; ++part) {
     Floats sum = hn::Load(kF32, lanes + part * kWidth);

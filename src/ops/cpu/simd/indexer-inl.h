@@ -9,7 +9,7 @@ HWY_INLINE void spread_keys(const Bf16* keys, HeadLanes& out) {
       const Square pairs = load_transposed(keys + key * kHeadWidth + first, kHeadWidth * sizeof(Bf16));
       for (int i = 0; i < kWidth; ++i) {
         // The next keys, a little at a time: a burst of prefetches would be dropped.
-        hwy::Prefetch(keys + (kLanes + key) * kHeadWidth + (first + 2 * i) * kWidth);
+        prefetch<kCacheLineBytes>(keys + (kLanes + key) * kHeadWidth + (first + 2 * i) * kWidth);
         float* even = &out.values[(first + 2 * i) * kLanes + key];
         hn::Store(first_of_pairs(hn::BitCast(kU32, pairs[i])), kF32, even);
         hn::Store(second_of_pairs(hn::BitCast(kU32, pairs[i])), kF32, even + kLanes);

@@ -25,10 +25,11 @@ HWY_INLINE hn::Vec<D> load_as(D d, const void* from) {
   return hn::BitCast(d, hn::LoadU(hn::Repartition<uint8_t, D>(), static_cast<const uint8_t*>(from)));
 }
 
+// Into the second-level cache, which leaves the first to the activations.
 template <int kBytes>
 HWY_INLINE void prefetch(const void* from) {
   for (int offset = 0; offset < kBytes; offset += kCacheLineBytes) {
-    hwy::Prefetch(static_cast<const std::byte*>(from) + offset);
+    __builtin_prefetch(static_cast<const std::byte*>(from) + offset, /*rw=*/0, /*locality=*/2);
   }
 }
 
