@@ -20,7 +20,7 @@ struct Subject {
 };
 
 template <typename Made, typename... Args>
-Subject subject(std::string name, Args... args) {
+Subject subject(std::string name, const Args&... args) {
   return {std::move(name), [=](Backend& backend) { return std::make_unique<Made>(backend, args...); }};
 }
 

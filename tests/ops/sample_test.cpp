@@ -28,7 +28,7 @@ double uniform_noise(const SampleRequest& request, int token) {
 class SortedLogits {
  public:
   SortedLogits(std::span<const float> logits, int candidates) : logits_(logits), order_(counting(candidates)) {
-    std::ranges::stable_sort(order_, std::greater(), [&](int token) { return logits[token]; });
+    std::ranges::sort(order_, {}, [&](int token) { return std::pair(-logits[token], token); });
     const double best = std::ranges::max(logits);
     double total = 0;
     for (const float logit : logits) total += std::exp(logit - best);
