@@ -1,0 +1,133 @@
+"""Starting and stopping `sluice serve`, as its user sees it."""
+
+import fcntl
+import os
+import re
+import select
+import shutil
+import signal
+import socket
+import subprocess
+
+import pytest
+
+
+def failure_of(sluice, *arguments, status=1):
+    """The last line of a run that must fail, which must be its only error."""
+    run = subprocess.run([sluice, *map(str, arguments)], capture_output=True, text=True, timeout=60)
+    assert run.returncode == status, run.stderr
+    assert run.stderr.count("error: ") == 1, run.stderr
+    assert "loading weights" not in run.stderr
+    return run.stderr.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(synth):
+    return synth("--shard-size", "1MB")
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "model")
+
+
+def test_version(sluice):
+    assert re.fullmatch(r"sluice \d+\.\d+\.\d+\n", subprocess.check_output([sluice, "--version"], text=True))
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--port", 65536),
+        ("--port", "http"),
+        ("--device", "tpu"),
+        ("--threads", 0),
+        ("--max-model-len", -1),
+        ("--max-model-len", "8k"),
+        ("--max-num-seqs", 257),
+        ("--max-num-batched-tokens", 0),
+        ("--api-key", ""),
+        ("--host", ""),
+        ("--chat-template", "no-such-template"),
+        ("--no-such-flag", 1),
+    ],
+)
+def test_a_bad_flag_is_named_before_the_model_is_opened(sluice, flag, value):
+    assert flag in failure_of(sluice, "serve", "no-such-model", flag, value, status=2)
+
+
+def test_a_busy_port_is_reported_before_the_model_is_opened(sluice):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        assert f"port {port}: Address already in use" in failure_of(sluice, "serve", "no-such-model", "--port", port)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage", "complaint"),
+    [
+        ("*00002-of*", os.remove, "is missing"),
+        ("*00002-of*", lambda path: os.truncate(path, path.stat().st_size - 1), "is truncated"),
+        ("tokenizer.json", os.remove, "has no"),
+        ("tokenizer.json", lambda path: os.truncate(path, 100), "JSON"),
+        ("chat_template.jinja", os.remove, "--chat-template"),
+    ],
+)
+def test_a_damaged_file_is_named_before_the_weights_are_read(sluice, folder, pattern, damage, complaint):
+    (path,) = folder.glob(pattern)
+    damage(path)
+    line = failure_of(sluice, "serve", folder, "--port", 0)
+    assert path.name in line
+    assert complaint in line
+
+
+def test_a_model_too_large_for_the_machine_is_refused_with_the_shortfall(sluice):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > 200 * 2**30:
+        pytest.skip("this machine may have room for the full model")
+    line = failure_of(sluice, "serve", "synthetic:full", "--device", "cpu", "--port", 0)
+    assert re.search(r"does not fit: it needs 2\d\d\.\d GiB .* GiB short", line)
+
+
+def test_a_template_saved_on_windows_replaces_the_checkpoints(serve, folder, tmp_path):
+    (folder / "chat_template.jinja").unlink()
+    template = tmp_path / "mine.jinja"
+    template.write_bytes("\ufeff{% for m in messages %}\r\n<{{ m.content }}>{% endfor %}".encode())
+    with serve(folder, "--device", "cpu", "--max-model-len", 128, "--chat-template", template) as server:
+        assert server.post("/tokenize", {"messages": [{"role": "user", "content": "A"}]})["tokens"] == list(b"<A>")
+
+
+def test_without_a_generation_config_a_reply_still_ends_with_its_turn(serve, folder):
+    (folder / "generation_config.json").unlink()
+    with serve(folder, "--device", "cpu", "--max-model-len", 4096) as server:
+        # So hot a reply meets any one of the 300 tokens long before its budget ends.
+        request = {"prompt": "A", "temperature": 2, "seed": 0, "max_tokens": 4000, "return_token_ids": True}
+        (choice,) = server.post("/v1/completions", request)["choices"]
+        texts = [server.post("/detokenize", {"tokens": [token]})["prompt"] for token in choice["token_ids"]]
+    assert (choice["finish_reason"], texts[-1]) == ("stop", "[e~[")
+    assert all(texts), "a logit row that has no token was sampled"
+
+
+def test_ctrl_c_stops_the_load(sluice):
+    # This pipe holds one line, so the server waits at its third until we read on: past its last check before the
+    # weights, and short of loading them.
+    ours, theirs = os.pipe2(os.O_DIRECT)
+    fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 4096)
+    with subprocess.Popen([sluice, "serve", "--device", "cpu", "--port", "0"], stderr=theirs) as process:
+        os.close(theirs)
+        try:
+            assert b"listening on" in os.read(ours, 4096)
+            assert select.select([ours], [], [], 60)[0]
+            process.send_signal(signal.SIGINT)
+            log = b"".join(iter(lambda: os.read(ours, 4096), b"")).decode()
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+            os.close(ours)
+    assert log.endswith("interrupted\n")
+    assert "loading weights" not in log
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_serving_cleanly(serve, stop):
+    with serve("--device", "cpu", "--max-model-len", 128) as server:
+        server.process.send_signal(stop)
+        assert server.process.wait(30) == 0

@@ -1,0 +1,206 @@
+// The transport, over loopback sockets, with small limits and a scripted engine.
+
+#include <gtest/gtest.h>
+
+#include <future>
+#include <list>
+
+#include "api/scripted_model.h"
+#include "server/http_server.h"
+#include "server/raw_client.h"
+
+namespace sluice {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr std::string_view kWhole = R"({"prompt": "A"})";
+constexpr std::string_view kStreamed = R"({"prompt": "A", "stream": true})";
+constexpr std::string_view kLastChunk = "\r\n0\r\n\r\n";
+
+int status_of(const std::string& response) { return std::stoi(response.substr(std::string_view("HTTP/1.1 ").size())); }
+
+testing::AssertionResult holds(const std::string& text, std::string_view part) {
+  if (text.find(part) != std::string::npos) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "no '" << part << "' in: " << text;
+}
+
+class Http : public testing::Test, protected ScriptedModel {
+ protected:
+  uint16_t start(const HttpLimits& limits = {}, std::optional<std::string> key = {}) {
+    router.emplace(std::move(key)).open(served);
+    return server.emplace("127.0.0.1", 0, *router, limits).port();
+  }
+
+  std::string ask(std::string_view request) {
+    RawClient client(server->port());
+    client.send(request);
+    return client.read_response();
+  }
+
+  std::optional<Router> router;
+  std::optional<HttpServer> server;
+};
+
+TEST_F(Http, HealthIsGoodOnlyWhileRequestsCanBeServed) {
+  server.emplace("127.0.0.1", 0, router.emplace(std::nullopt));
+  EXPECT_EQ(status_of(ask(get_request("/health"))), 503);
+  EXPECT_TRUE(holds(ask(post_request("/v1/completions", kWhole)), "still loading"));
+  router->open(served);
+  EXPECT_EQ(status_of(ask(get_request("/health?probe=1"))), 200);
+  engine.break_down("the GPU fell off the bus");
+  const std::string broken = ask(get_request("/health"));
+  EXPECT_EQ(status_of(broken), 503);
+  EXPECT_TRUE(holds(broken, "fell off the bus"));
+}
+
+TEST_F(Http, OneConnectionCarriesManyRequestsEvenIfTheyOverlap) {
+  RawClient client(start());
+  client.send(post_request("/v1/completions", kStreamed));
+  EXPECT_TRUE(holds(client.read_through("\r\n\r\n"), "text/event-stream"));
+  client.send(post_request("/v1/completions", "{") + "HEAD /v1/models HTTP/1.1\r\n\r\n" + get_request("/nowhere") +
+              get_request("/tokenize") + get_request("/health", "Connection: close\r\n"));
+  engine.play(0, {'B', 'C'}, FinishReason::kLength);
+
+  EXPECT_TRUE(holds(client.read_through(kLastChunk), "data: [DONE]\n\n"));
+  EXPECT_EQ(status_of(client.read_response()), 400);
+  EXPECT_EQ(status_of(client.read_through("\r\n\r\n")), 200);
+  EXPECT_EQ(status_of(client.read_response()), 404);
+  EXPECT_TRUE(holds(client.read_response(), "Allow: POST"));
+  EXPECT_EQ(status_of(client.read_until_closed()), 200);
+}
+
+TEST_F(Http, AnOldClientsStreamEndsByClosing) {
+  RawClient client(start());
+  std::string request = post_request("/v1/completions", kStreamed, "Connection: keep-alive\r\n");
+  client.send(request.replace(request.find("1.1"), 3, "1.0"));
+  engine.play(0, {'B'}, FinishReason::kLength);
+  const std::string response = client.read_until_closed();
+  EXPECT_TRUE(holds(response, "\r\n\r\ndata: {"));
+  EXPECT_TRUE(response.ends_with("data: [DONE]\n\n"));
+}
+
+TEST_F(Http, ASilentStreamIsPingedAndOutlastsTheTimeOuts) {
+  RawClient client(start({.idle = milliseconds(500), .stall = milliseconds(500), .ping = milliseconds(20)}));
+  client.send(post_request("/v1/completions", kStreamed));
+  for (int ping = 0; ping < 30; ++ping) client.read_through(": ping\n\n");
+  engine.play(0, {'B'}, FinishReason::kLength);
+  EXPECT_TRUE(holds(client.read_through(kLastChunk), R"("text":"B")"));
+}
+
+TEST_F(Http, AClientThatLeavesCancelsItsRequest) {
+  const uint16_t port = start({.ping = std::chrono::hours(1)});
+  RequestId id = 0;
+  for (const std::string_view body : {kWhole, kStreamed}) {
+    {
+      const RawClient client(port);
+      client.send(post_request("/v1/completions", body));
+      engine.request(id);
+      EXPECT_FALSE(engine.is_cancelled(id));
+    }
+    EXPECT_TRUE(engine.wait_until_cancelled(id++));
+  }
+}
+
+TEST_F(Http, AClientThatStopsReadingHoldsUpNobodyAndIsDropped) {
+  const RawClient stuck(start({.stall = milliseconds(200)}));
+  stuck.send(post_request("/v1/completions", kStreamed));
+  for (int step = 0; step < 200'000; ++step) engine.send(0, update_of({'B'}));  // far more than sockets buffer
+  EXPECT_EQ(status_of(ask(get_request("/health"))), 200);
+  EXPECT_TRUE(engine.wait_until_cancelled(0));
+}
+
+TEST_F(Http, LargeRequestsBeingPreparedHoldUpNobody) {
+  std::promise<void> release;
+  engine.before_submit = [released = release.get_future().share()](const GenerationRequest& request) {
+    if (request.prompt.size() > 1) released.wait_for(std::chrono::seconds(30));
+  };
+  const uint16_t port = start();
+  std::list<RawClient> large;
+  for (int count = 0; count < 16; ++count) {  // more than the server has threads
+    large.emplace_back(port).send(post_request("/v1/completions", R"({"prompt": "AB"})" + std::string(20'000, ' ')));
+  }
+  RawClient small(port);
+  small.send(post_request("/v1/completions", kStreamed));
+  engine.play(0, {'B'}, FinishReason::kLength);
+  EXPECT_TRUE(holds(small.read_through(kLastChunk), R"("text":"B")"));
+
+  release.set_value();
+  EXPECT_EQ(engine.request(16).prompt.size(), 2);
+}
+
+TEST_F(Http, ExpectContinueIsAnsweredBeforeTheBodyComes) {
+  RawClient client(start({.body_bytes = 100}));
+  client.send("POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 15\r\n\r\n");
+  EXPECT_EQ(status_of(client.read_through("\r\n\r\n")), 100);
+  client.send(kWhole);
+  EXPECT_TRUE(holds(client.read_response(), R"("tokens":[65])"));
+  client.send("POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 101\r\n\r\n");
+  EXPECT_EQ(status_of(client.read_until_closed()), 413);
+}
+
+TEST_F(Http, MalformedAndOversizedRequestsAreToldWhy) {
+  start({.header_bytes = 1000, .body_bytes = 100});
+  const std::string chunked =
+      "POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nf\r\n" + std::string(kWhole);
+  EXPECT_EQ(status_of(ask(chunked + "\r\n0\r\n\r\n")), 200);
+  EXPECT_EQ(status_of(ask(chunked + "\r\n60\r\n" + std::string(96, ' ') + "\r\n0\r\n\r\n")), 413);
+  EXPECT_EQ(status_of(ask(post_request("/tokenize", std::string(kWhole) + std::string(85, ' ')))), 200);
+  EXPECT_EQ(status_of(ask(post_request("/tokenize", std::string(8'000'000, ' ')))), 413);
+  EXPECT_EQ(status_of(ask(get_request("/health", "Cookie: " + std::string(2000, 'x') + "\r\n"))), 431);
+  EXPECT_EQ(status_of(ask(post_request("/tokenize", kWhole, "Content-Encoding: br\r\n"))), 415);
+  EXPECT_EQ(status_of(ask("hello there\r\n\r\n")), 400);
+}
+
+TEST_F(Http, IdleAndStalledConnectionsAreClosed) {
+  const uint16_t port = start({.idle = milliseconds(30), .stall = milliseconds(30)});
+  for (const char* sent :
+       {"", "POST /tokenize HTTP/1.1\r\nCont", "POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"}) {
+    RawClient client(port);
+    client.send(sent);
+    EXPECT_EQ(client.read_until_closed(), "");
+  }
+}
+
+TEST_F(Http, AConnectionPastTheLimitIsRefusedAndTheOthersGoOn) {
+  const uint16_t port = start({.connections = 2});
+  RawClient first(port);
+  const RawClient second(port);
+  EXPECT_TRUE(holds(ask(get_request("/health")), "too_many_connections"));
+  first.send(get_request("/health"));
+  EXPECT_EQ(status_of(first.read_response()), 200);
+}
+
+TEST_F(Http, OnlyTheWholeKeyOpensTheRoutes) {
+  start({}, "secret");
+  for (const char* header :
+       {"", "Authorization: Bearer \r\n", "Authorization: Bearer secre\r\n", "Authorization: Bearer secretsecret\r\n",
+        "Authorization: secret\r\n", "X-Api-Key: Secret\r\n"}) {
+    EXPECT_EQ(status_of(ask(get_request("/v1/models", header))), 401) << header;
+    EXPECT_EQ(status_of(ask(post_request("/tokenize/", kWhole, header))), 401) << header;
+  }
+  for (const char* header :
+       {"Authorization: Bearer secret\r\n", "authorization: bearer  secret\r\n", "X-Api-Key: secret\r\n"}) {
+    EXPECT_EQ(status_of(ask(get_request("/v1/models", header))), 200) << header;
+  }
+  EXPECT_EQ(status_of(ask(get_request("/health"))), 200);
+}
+
+TEST_F(Http, StoppingTellsEveryClientAndCancelsTheirWork) {
+  const uint16_t port = start();
+  RawClient idle(port);
+  RawClient whole(port);
+  RawClient streamed(port);
+  whole.send(post_request("/v1/completions", kWhole));
+  streamed.send(post_request("/v1/completions", kStreamed));
+  engine.request(1);
+  server.reset();
+
+  EXPECT_TRUE(engine.is_cancelled(0) && engine.is_cancelled(1));
+  EXPECT_EQ(status_of(whole.read_response()), 503);
+  EXPECT_TRUE(holds(streamed.read_through(kLastChunk), "shutting_down"));
+  EXPECT_EQ(idle.read_until_closed(), "");
+}
+
+}  // namespace
+}  // namespace sluice
