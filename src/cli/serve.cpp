@@ -109,8 +109,8 @@ void serve(const ServeOptions& options) {
 
   model.emplace(options);
   throw_if_stopped();
-  announce(*model, server.url(), options);
   router.open(model->served);
+  announce(*model, server.url(), options);
 
   wait_for_stop_signal();
   log_info("stopping");

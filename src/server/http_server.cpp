@@ -67,6 +67,23 @@ struct Shared {
 
 ApiError shutting_down() { return {503, "the server is shutting down", "shutting_down"}; }
 
+Exchange describe(const Parser::value_type& request) {
+  const std::string target(request.target());
+  return {.head = {.method = std::string(request.method_string()),
+                   .path = target.substr(0, target.find('?')),
+                   .authorization = std::string(request[http::field::authorization]),
+                   .x_api_key = std::string(request["x-api-key"])},
+          .gzipped = beast::iequals(request[http::field::content_encoding], "gzip"),
+          .http_1_0 = request.version() == 10};
+}
+
+void check_encoding(const Parser::value_type& request) {
+  const auto encoding = request[http::field::content_encoding];
+  if (!encoding.empty() && !beast::iequals(encoding, "gzip") && !beast::iequals(encoding, "identity")) {
+    throw ApiError(415, "Content-Encoding must be gzip or identity", "unsupported_encoding");
+  }
+}
+
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Tcp::socket socket, Shared& shared)
@@ -100,7 +117,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // These two run on the strand.
-  void ask_to_stop() { answering_ ? wake() : close(); }
+  void ask_to_stop() {
+    if (!answering_) stream_.close();
+    wake();
+  }
   void close() {
     stream_.close();
     wake();
@@ -137,8 +157,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
       stream_.expires_after(shared_.limits.idle);
       while (!parser.is_header_done()) co_await read_some(parser);
-      read_head(parser.get(), exchange);
+      exchange = describe(parser.get());
       shared_.router.admit(exchange.head);
+      check_encoding(parser.get());
       co_await read_body(parser);
 
       answering_ = true;
@@ -152,24 +173,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       throw;
     } catch (const std::exception& error) {
       answer = error_answer(to_api_error(error));
+      if (exchange.head.method.empty()) exchange = describe(parser.get());  // as much of it as was understood
     }
     // What is left of an unread body could be mistaken for the next request.
     exchange.keep_alive = parser.is_done() && parser.get().keep_alive() && !(exchange.http_1_0 && answer->streamed());
     co_return answer;
-  }
-
-  static void read_head(const Parser::value_type& request, Exchange& exchange) {
-    const std::string target(request.target());
-    const auto encoding = request[http::field::content_encoding];
-    exchange = {.head = {.method = std::string(request.method_string()),
-                         .path = target.substr(0, target.find('?')),
-                         .authorization = std::string(request[http::field::authorization]),
-                         .x_api_key = std::string(request["x-api-key"])},
-                .gzipped = beast::iequals(encoding, "gzip"),
-                .http_1_0 = request.version() == 10};
-    if (!exchange.gzipped && !encoding.empty() && !beast::iequals(encoding, "identity")) {
-      throw ApiError(415, "Content-Encoding must be gzip or identity", "unsupported_encoding");
-    }
   }
 
   awaitable<void> read_body(Parser& parser) {
