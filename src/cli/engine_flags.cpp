@@ -44,9 +44,8 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
 
   const auto add_count = [&command](const std::string& flag, auto& target, int least, int most,
                                     const std::string& help) {
-    command
-        .add_option_function<int>(
-            flag, [&target](int value) { target = value; }, help)
+    command.add_option_function<int>(
+               flag, [&target](int value) { target = value; }, help)
         ->transform(whole_number(least, most))
         ->type_name("N");
   };

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kRedrawEvery{100};
 constexpr std::chrono::milliseconds kLogEvery{5000};
-constexpr size_t kBarColumns = 16;
+constexpr size_t kBarColumns = 10;
 
 size_t terminal_columns() {
   winsize size{};

@@ -23,7 +23,7 @@ void note_stop(int /*signal*/) {
 
 void catch_stop_signals() {
   sem_init(&stop_posted, 0, 0);
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_handler = note_stop;
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);

@@ -36,8 +36,7 @@ std::string response_head(const Exchange& exchange, std::string_view headers) {
 // A method or a path may hold any bytes at all.
 std::string loggable(std::string_view text) {
   std::string shown(text.substr(0, kMaxLoggedBytes));
-  std::ranges::replace_if(
-      shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
+  std::ranges::replace_if(shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
   return shown.empty() ? "-" : shown;
 }
 

@@ -408,6 +408,7 @@ class HttpServer::Impl {
 HttpServer::HttpServer(const std::string& host, uint16_t port, const Router& router, const HttpLimits& limits)
     : impl_(std::make_unique<Impl>(host, port, router, limits)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): threads that cannot be stopped leave no way to go on
 HttpServer::~HttpServer() { impl_->stop(); }
 
 uint16_t HttpServer::port() const { return impl_->endpoint().port(); }

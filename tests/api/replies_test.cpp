@@ -111,7 +111,7 @@ TEST_F(Replies, ChatPartsReasoningFromContentHoweverTokensArrive) {
         content += delta.value("content", "");
       }
       EXPECT_EQ(null_if_empty(reasoning), one.reasoning);
-      EXPECT_EQ(content, one.content.is_null() ? Json("") : one.content);
+      EXPECT_EQ(Json(content), one.content.is_null() ? Json("") : one.content);
     }
   }
 }
