@@ -66,15 +66,11 @@ TEST_F(EngineTest, CancellingAndStoppingEndEveryRequest) {
 
 TEST_F(EngineTest, AFailureOfTheModelEndsRequestsAndIsRemembered) {
   std::unique_ptr<Backend> backend = open_cpu_backend(1);
-  ModelLimits limits = kTestLimits;
-  limits.reply_rows = 1;  // too few for two sequences, so that a step throws
-  auto model = std::make_unique<Model>(*backend, *checkpoint_, limits, 1, Progress{});
+  auto model = std::make_unique<Model>(*backend, *checkpoint_, kTestLimits, 1, Progress{});
+  backend->reserve({1, 1, 128, 128, 128, 1, 1, 1, 1, 128});  // too little scratch, so that an operation throws
   Engine engine(std::move(backend), std::move(model));
   EXPECT_FALSE(engine.fault());
-  auto first = submit(engine, {.prompt = {1}, .max_tokens = 2500});
-  auto second = submit(engine, {.prompt = {2}, .max_tokens = 2500});
-  EXPECT_EQ(first.get().finish, FinishReason::kError);
-  EXPECT_EQ(second.get().finish, FinishReason::kError);
+  EXPECT_EQ(submit(engine, {.prompt = random_tokens(2000, 1), .max_tokens = 1}).get().finish, FinishReason::kError);
   ASSERT_TRUE(engine.fault());
   EXPECT_EQ(submit(engine, {.prompt = {3}, .max_tokens = 1}).get().error, *engine.fault());
 }
