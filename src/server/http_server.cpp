@@ -29,6 +29,7 @@
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "server/body_budget.h"
 #include "server/exchange.h"
 #include "server/gzip.h"
 
@@ -46,7 +47,6 @@ using Parser = http::request_parser<http::string_body>;
 
 constexpr size_t kNetworkThreads = 4;
 constexpr size_t kPreparingThreads = 4;
-constexpr size_t kSmallBodyBytes = size_t{16} * 1024;
 constexpr size_t kReadBytes = size_t{64} * 1024;
 constexpr std::chrono::seconds kLinger{5};
 constexpr std::chrono::seconds kShutdownGrace{1};
@@ -57,6 +57,7 @@ class Connection;
 struct Shared {
   const Router& router;
   HttpLimits limits;
+  BodyBudget bodies{limits.all_body_bytes};
   asio::thread_pool preparing{kPreparingThreads};
   std::atomic<bool> stopping = false;
 
@@ -130,9 +131,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Returns whether another request may follow.
   awaitable<bool> serve_request() {
     Exchange exchange;
+    BodyBudget::Share share(shared_.bodies);
     std::unique_ptr<Answer> answer;
     try {
-      answer = co_await receive(exchange);
+      answer = co_await receive(exchange, share);
       co_await respond(exchange, *answer);
     } catch (const boost::system::system_error&) {
       if (!exchange.head.method.empty()) log_exchange(exchange, peer_, answer ? answer->summary() : "", false);
@@ -144,7 +146,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     co_return exchange.keep_alive;
   }
 
-  awaitable<std::unique_ptr<Answer>> receive(Exchange& exchange) {
+  awaitable<std::unique_ptr<Answer>> receive(Exchange& exchange, BodyBudget::Share& share) {
     Parser parser;
     parser.header_limit(static_cast<uint32_t>(shared_.limits.header_bytes));
     parser.body_limit(shared_.limits.body_bytes);
@@ -160,14 +162,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
       exchange = describe(parser.get());
       shared_.router.admit(exchange.head);
       check_encoding(parser.get());
-      co_await read_body(parser);
+      co_await read_body(parser, share);
 
       answering_ = true;
       const std::string& body = parser.get().body();
       if (exchange.gzipped || body.size() > kSmallBodyBytes) {
-        answer = co_await asio::co_spawn(shared_.preparing, prepare(exchange, body), use_awaitable);
+        answer = co_await asio::co_spawn(shared_.preparing, prepare(exchange, body, share), use_awaitable);
       } else {
-        answer = co_await prepare(exchange, body);
+        answer = co_await prepare(exchange, body, share);
       }
     } catch (const boost::system::system_error&) {
       throw;
@@ -180,7 +182,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     co_return answer;
   }
 
-  awaitable<void> read_body(Parser& parser) {
+  awaitable<void> read_body(Parser& parser, BodyBudget::Share& share) {
     if (parser.is_done()) co_return;
     if (beast::iequals(parser.get()[http::field::expect], "100-continue")) {
       co_await write("HTTP/1.1 100 Continue\r\n\r\n");
@@ -190,6 +192,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     while (!parser.is_done()) {
       stream_.expires_after(shared_.limits.stall);
       co_await read_some(parser);
+      share.grow_to(parser.get().body().size());
     }
   }
 
@@ -213,9 +216,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // May run off the strand, while the connection's coroutine waits for it.
-  awaitable<std::unique_ptr<Answer>> prepare(const Exchange& exchange, std::string_view body) {
+  awaitable<std::unique_ptr<Answer>> prepare(const Exchange& exchange, std::string_view body,
+                                             BodyBudget::Share& share) {
     if (shared_.stopping) throw shutting_down();
     const std::string unpacked = exchange.gzipped ? gunzip(body, shared_.limits.body_bytes) : "";
+    share.grow_to(unpacked.size());
     co_return shared_.router.answer(exchange.head, exchange.gzipped ? unpacked : body, waker());
   }
 
@@ -279,7 +284,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       const size_t room = std::min(self->buffer_.max_size() - self->buffer_.size(), kReadBytes);
       if (error || !self->answering_ || room == 0) return;
       self->buffer_.commit(self->stream_.socket().read_some(self->buffer_.prepare(room), error));
-      error&& error != asio::error::would_block ? self->close() : self->watch_for_departure();
+      if (error && error != asio::error::would_block) {
+        self->close();
+      } else {
+        self->watch_for_departure();
+      }
     });
   }
 

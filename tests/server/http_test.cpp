@@ -171,6 +171,28 @@ TEST_F(Http, AConnectionPastTheLimitIsRefusedAndTheOthersGoOn) {
   EXPECT_EQ(status_of(first.read_response()), 200);
 }
 
+TEST_F(Http, LargeRequestsShareABudgetUntilTheyAreAnswered) {
+  const uint16_t port = start({.all_body_bytes = 100'000});
+  const std::string padding(99'000, ' ');
+  const std::string large = post_request("/tokenize", std::string(kWhole) + padding);
+  RawClient announced(port);
+  announced.send("POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 99000\r\n\r\n");
+  announced.read_through("\r\n\r\n");
+  RawClient holder(port);
+  holder.send(post_request("/v1/completions", std::string(kWhole) + padding));
+  engine.request(0);
+
+  const std::string refused = ask(large);
+  EXPECT_EQ(status_of(refused), 503);
+  EXPECT_TRUE(holds(refused, "server_busy"));
+  EXPECT_EQ(status_of(ask(post_request("/tokenize", std::string(kWhole) + std::string(10'000, ' ')))), 200);
+
+  engine.play(0, {'B'}, FinishReason::kLength);
+  EXPECT_EQ(status_of(holder.read_response()), 200);
+  holder.send(large);
+  EXPECT_EQ(status_of(holder.read_response()), 200);
+}
+
 TEST_F(Http, OnlyTheWholeKeyOpensTheRoutes) {
   start({}, "secret");
   for (const char* header :
