@@ -55,11 +55,12 @@ class ChatFormat final : public OpenAiFormat {
 
     Json body = new_body(usage);
     if (options().token_ids) body["prompt_token_ids"] = prompt_;
-    if (const std::optional<int> alternatives = options().prompt_logprobs) {
-      body["prompt_logprobs"] = prompt_logprobs(reply.prompt_scores, *alternatives);
-    }
     body["choices"].push_back(std::move(choice));
-    return to_text(body);
+    std::string text = to_text(body);
+    if (const std::optional<int> alternatives = options().prompt_logprobs) {
+      append_member(text, "prompt_logprobs", prompt_logprobs(reply.prompt_scores, *alternatives));
+    }
+    return text;
   }
 
   std::string stream_delta(size_t job, const ReplyDelta& delta, const Usage& usage) override {

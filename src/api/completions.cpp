@@ -34,9 +34,19 @@ class CompletionFormat final : public OpenAiFormat {
         echo_(echo) {}
 
   std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
+    std::string choices = "[";
+    for (size_t job = 0; job < replies.size(); ++job) {
+      std::string choice = to_text(next_choice(job, replies[job]));
+      if (const std::optional<int> alternatives = options().prompt_logprobs) {
+        append_member(choice, "prompt_logprobs", prompt_logprobs(replies[job].prompt_scores, *alternatives));
+      }
+      choices.append(choice).push_back(job + 1 < replies.size() ? ',' : ']');
+    }
     Json body = new_body(usage);
-    for (size_t job = 0; job < replies.size(); ++job) body["choices"].push_back(next_choice(job, replies[job]));
-    return to_text(body);
+    body.erase("choices");
+    std::string text = to_text(body);
+    append_member(text, "choices", choices);
+    return text;
   }
 
   // A token that brings no text still gets a chunk: benchmarks time tokens by them.
@@ -63,9 +73,6 @@ class CompletionFormat final : public OpenAiFormat {
     if (options().token_ids) {
       if (first) choice["prompt_token_ids"] = prompt.tokens;
       choice["token_ids"] = ids_of(delta.tokens);
-    }
-    if (const std::optional<int> alternatives = options().prompt_logprobs) {
-      choice["prompt_logprobs"] = prompt_logprobs(delta.prompt_scores, *alternatives);
     }
     if (const std::optional<int> alternatives = options().logprobs) {
       choice["logprobs"] = logprobs(job, delta, *alternatives, first && echo_);

@@ -74,9 +74,8 @@ std::string OpenAiFormat::token_label(TokenId token) const {
   return options_.tokens_as_ids ? fmt::format("token_id:{}", token) : repair_utf8(tokenizer().bytes(token));
 }
 
-Json OpenAiFormat::prompt_logprobs(std::span<const ScoredToken> scores, int alternatives) const {
-  Json list = Json::array();
-  list.push_back(nullptr);
+std::string OpenAiFormat::prompt_logprobs(std::span<const ScoredToken> scores, int alternatives) const {
+  std::string list = "[null";
   for (const ScoredToken& scored : scores) {
     Json entry = Json::object();
     const auto add = [&](const TokenScore& score) {
@@ -86,8 +85,9 @@ Json OpenAiFormat::prompt_logprobs(std::span<const ScoredToken> scores, int alte
     };
     add(scored.token);
     std::ranges::for_each(likeliest(scored, alternatives), add);
-    list.push_back(std::move(entry));
+    list.append(",").append(to_text(entry));
   }
+  list.push_back(']');
   return list;
 }
 

@@ -117,7 +117,7 @@ GenerationRequest make_request(std::vector<TokenId> prompt, const Field& source,
                                const ServedModel& model) {
   if (prompt.empty()) source.reject("must not be empty");
   const int window = model.generator.window();
-  if (std::ssize(prompt) >= window) {
+  if (std::ssize(prompt) + (options.max_tokens > 0 ? 1 : 0) > window) {
     // Agents shorten their history when they see this wording and code.
     throw ApiError(400,
                    fmt::format("This model's maximum context length is {} tokens. However, your request has {} input "

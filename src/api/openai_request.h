@@ -17,7 +17,7 @@ namespace sluice {
 inline constexpr size_t kMaxStops = 256;  // strings, and token ids
 inline constexpr size_t kMaxStopBytes = 4096;
 inline constexpr size_t kMaxPrompts = 2048;
-// In one request: prompt tokens times the scores of each. All of them are held as JSON at once.
+// In one request: prompt tokens times the scores of each. The reply's text takes about 70 bytes for each.
 inline constexpr int64_t kMaxPromptScores = int64_t{1} << 21;
 
 // How the client wants its replies written.

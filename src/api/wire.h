@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 #include <string>
+#include <string_view>
 
 #include "text/json.h"
 
@@ -13,6 +14,13 @@ namespace sluice {
 inline std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 inline std::string to_event(const Json& value) { return "data: " + to_text(value) + "\n\n"; }
+
+// Adds a member to the text of an object that has some already. `value` is JSON text, and `key` needs no escapes.
+inline void append_member(std::string& object, std::string_view key, std::string_view value) {
+  object.pop_back();
+  object.reserve(object.size() + key.size() + value.size() + sizeof R"(,"":})");
+  object.append(",\"").append(key).append("\":").append(value).push_back('}');
+}
 
 inline Json null_if_empty(const std::string& text) { return text.empty() ? Json() : Json(text); }
 

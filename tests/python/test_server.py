@@ -135,6 +135,8 @@ def test_the_window_can_be_filled_but_not_passed(client):
     with pytest.raises(openai.BadRequestError, match=f"maximum context length is {WINDOW} tokens") as refusal:
         client.completions.create(model="tiny", prompt=[65] * WINDOW)
     assert refusal.value.code == "context_length_exceeded"
+    scored = client.completions.create(model="tiny", prompt=[65] * WINDOW, max_tokens=0, echo=True, logprobs=0)
+    assert len(scored.choices[0].logprobs.token_logprobs) == WINDOW
 
 
 def test_the_default_model_says_that_it_is_noise(server):
