@@ -1,7 +1,11 @@
 #include "base/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
+#include <system_error>
 #include <utility>
+
+#include "base/fail.h"
 
 namespace sluice {
 namespace {
@@ -21,10 +25,18 @@ T await_change(const std::atomic<T>& value, T old) {
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) {
-  for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  workers_.reserve(std::max(threads, 1) - 1);
+  try {
+    for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
+  } catch (const std::system_error& error) {
+    stop();
+    fail("the system allowed only {} of {} threads ({}); lower --threads", size(), threads, error.code().message());
+  }
 }
 
-ThreadPool::~ThreadPool() {
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
   stopping_ = true;
   ++generation_;
   generation_.notify_all();

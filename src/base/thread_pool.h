@@ -28,6 +28,7 @@ class ThreadPool {
   void for_each(int64_t count, const Task& task);
 
  private:
+  void stop();
   void serve(int thread);
   void take_tasks(int thread);
 

@@ -29,6 +29,8 @@ void catch_stop_signals() {
   sigaction(SIGTERM, &action, nullptr);
   action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
   sigaction(SIGINT, &action, nullptr);
+  // In `sluice serve 2>&1 | tee log`, Ctrl-C ends the reader first, and the next log line must not end us.
+  std::signal(SIGPIPE, SIG_IGN);
 }
 
 void throw_if_stopped() {

@@ -2,7 +2,8 @@
 
 namespace sluice {
 
-// From now on SIGINT and SIGTERM ask for an orderly stop. A second SIGINT ends the process at once.
+// From now on SIGINT and SIGTERM ask for an orderly stop. A second SIGINT ends the process at once. A write
+// to a closed pipe only fails.
 void catch_stop_signals();
 
 // Throws Interrupted if a stop was asked for.

@@ -35,7 +35,11 @@ std::unique_ptr<Backend> open_backend(DeviceChoice choice, int threads) {
 std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const EngineOptions& options,
                                         const Progress& progress) {
   const ModelConfig& config = checkpoint.config();
-  const int threads = options.threads.value_or(usable_cores());
+  const int cores = usable_cores();
+  const int threads = options.threads.value_or(cores);
+  if (threads > cores) {
+    log_warning(fmt::format("--threads {} is more than the usable cores ({}), which will be slow", threads, cores));
+  }
   std::unique_ptr<Backend> backend = open_backend(options.device, threads);
   const Device& device = backend->device();
   log_info(fmt::format("device: {}", backend->description()));

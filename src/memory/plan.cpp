@@ -15,17 +15,25 @@ constexpr uint64_t kHeadroomBytes = 512 * kMiB;
 
 uint64_t pages_for(int tokens) { return ceil_div<uint64_t>(tokens, kBlockTokens); }
 
-[[noreturn]] void refuse(const MemoryNeeds& needs, uint64_t cache_bytes) {
-  const uint64_t fixed = needs.weight_bytes + needs.scratch_bytes + kHeadroomBytes;
-  const char* advice = "";
-  if (needs.weight_bytes + kHeadroomBytes < needs.free_bytes) {
-    advice = fixed + needs.page_bytes <= needs.free_bytes ? "; lower --max-model-len"
-                                                          : "; lower --max-num-batched-tokens or --max-num-seqs";
+uint64_t fixed_bytes(const MemoryNeeds& needs) { return needs.weight_bytes + needs.scratch_bytes + kHeadroomBytes; }
+
+std::string advice(const MemoryNeeds& needs) {
+  if (fixed_bytes(needs) + needs.page_bytes <= needs.free_bytes) {
+    const uint64_t pages = (needs.free_bytes - fixed_bytes(needs)) / needs.page_bytes;
+    return fmt::format("; lower --max-model-len to {} or less", pages * kBlockTokens);
   }
+  if (needs.weight_bytes + kHeadroomBytes + needs.page_bytes < needs.free_bytes) {
+    return "; lower --max-num-batched-tokens or --max-num-seqs";
+  }
+  return needs.is_gpu ? "; --device cpu uses host memory instead" : "";
+}
+
+[[noreturn]] void refuse(const MemoryNeeds& needs, uint64_t cache_bytes) {
+  const uint64_t fixed = fixed_bytes(needs);
   fail("the model does not fit: it needs {} (weights {}, cache {}, scratch {}) and {} has {} free, {} short{}",
        format_bytes(fixed + cache_bytes), format_bytes(needs.weight_bytes), format_bytes(cache_bytes),
        format_bytes(needs.scratch_bytes + kHeadroomBytes), needs.is_gpu ? needs.device : "host memory",
-       format_bytes(needs.free_bytes), format_bytes(fixed + cache_bytes - needs.free_bytes), advice);
+       format_bytes(needs.free_bytes), format_bytes(fixed + cache_bytes - needs.free_bytes), advice(needs));
 }
 
 }  // namespace
@@ -34,7 +42,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs) {
   if (needs.window && *needs.window > needs.longest_window) {
     fail("--max-model-len {} is above the model's limit of {} tokens", *needs.window, needs.longest_window);
   }
-  const uint64_t fixed = needs.weight_bytes + needs.scratch_bytes + kHeadroomBytes;
+  const uint64_t fixed = fixed_bytes(needs);
   const uint64_t fewest = pages_for(needs.window.value_or(1));
   if (fixed + fewest * needs.page_bytes > needs.free_bytes) refuse(needs, fewest * needs.page_bytes);
 

@@ -14,6 +14,8 @@ namespace sluice {
 namespace {
 
 constexpr uint64_t kPieceBytes = kMiB;
+// Each has a few pieces' worth of buffers, which must fit in the headroom of the memory plan.
+constexpr int kMaxThreads = 64;
 
 // A buffer for some rows of one module.
 class RowReader {
@@ -139,8 +141,9 @@ void Loader::run(int threads, const Progress& progress) {
   for (const Piece& piece : pieces_) total += piece.bytes;
   uint64_t done = 0;
   std::mutex reporting;
-  std::vector<Workspace> workspaces(threads);
-  ThreadPool(threads).for_each(static_cast<int64_t>(pieces_.size()), [&](int64_t index, int thread) {
+  ThreadPool pool(std::min(threads, kMaxThreads));
+  std::vector<Workspace> workspaces(pool.size());
+  pool.for_each(static_cast<int64_t>(pieces_.size()), [&](int64_t index, int thread) {
     pieces_[index].load(workspaces[thread]);
     const std::lock_guard lock(reporting);
     done += pieces_[index].bytes;

@@ -33,7 +33,7 @@ TEST(Plan, AChosenWindowMayTakeAllOfItButNoMore) {
   needs.window = 20 * 64 * 128;
   EXPECT_EQ(plan_memory(needs).pages, 20 * 64);
   ++*needs.window;
-  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"Card", "16.0 MiB short", "--max-model-len"}));
+  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"Card", "16.0 MiB short", "--max-model-len to 163840 "}));
 }
 
 TEST(Plan, TakesNoMorePagesThanTheSequencesCanFill) {
@@ -45,7 +45,8 @@ TEST(Plan, TakesNoMorePagesThanTheSequencesCanFill) {
 TEST(Plan, NamesTheShortfallOfAModelThatIsTooLarge) {
   MemoryNeeds needs = roomy();
   needs.weight_bytes = 231 * kGiB;
-  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"weights 231.0 GiB", "80.0 GiB free", "153.0 GiB short"}));
+  EXPECT_TRUE(fails_with([&] { plan_memory(needs); },
+                         {"weights 231.0 GiB", "80.0 GiB free", "153.0 GiB short", "--device cpu"}));
 }
 
 TEST(Plan, RefusesAWindowBeyondTheModels) {

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import resource
 import select
 import shutil
 import signal
@@ -12,9 +13,9 @@ import subprocess
 import pytest
 
 
-def failure_of(sluice, *arguments, status=1):
+def failure_of(sluice, *arguments, status=1, **options):
     """The last line of a run that must fail, which must be its only error."""
-    run = subprocess.run([sluice, *map(str, arguments)], capture_output=True, text=True, timeout=60)
+    run = subprocess.run([sluice, *map(str, arguments)], capture_output=True, text=True, timeout=60, **options)
     assert run.returncode == status, run.stderr
     assert run.stderr.count("error: ") == 1, run.stderr
     assert "loading weights" not in run.stderr
@@ -87,6 +88,15 @@ def test_a_model_too_large_for_the_machine_is_refused_with_the_shortfall(sluice)
     assert re.search(r"does not fit: it needs 2\d\d\.\d GiB .* GiB short", line)
 
 
+def test_threads_that_the_system_refuses_are_reported(sluice):
+    def limit_address_space():  # each thread's stack takes 8 MiB of it
+        resource.setrlimit(resource.RLIMIT_STACK, (2**23, 2**23))
+        resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+
+    flags = ["--device", "cpu", "--port", 0, "--threads", 1024]
+    assert "of 1024 threads" in failure_of(sluice, "serve", *flags, preexec_fn=limit_address_space)
+
+
 def test_a_template_saved_on_windows_replaces_the_checkpoints(serve, folder, tmp_path):
     (folder / "chat_template.jinja").unlink()
     template = tmp_path / "mine.jinja"
@@ -124,6 +134,18 @@ def test_ctrl_c_stops_the_load(sluice):
             os.close(ours)
     assert log.endswith("interrupted\n")
     assert "loading weights" not in log
+
+
+def test_the_stop_is_clean_though_the_logs_reader_has_gone(sluice):
+    command = [sluice, "serve", "--device", "cpu", "--port", "0", "--max-model-len", "128"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        try:
+            assert any(b"ready" in line for line in process.stderr)
+            process.stderr.close()
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 0
+        finally:
+            process.kill()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
