@@ -1,13 +1,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
+#include <cstdio>
 #include <functional>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "base/fail.h"
+#include "base/log.h"
 #include "cli/bench_runs.h"
 #include "cli/commands.h"
 #include "cli/engine_flags.h"
@@ -51,11 +55,13 @@ std::vector<Result> measure(Generator& generator, const GenerationDefaults& defa
     return rates;
   };
   std::vector<Result> results;
+  log_info("timing prefill");
   time_prefill(generator, {}, std::min(options.prompt_tokens, 4096));  // loads the kernels
   results.push_back({"prefill", 1, options.prompt_tokens, 1, repeated([&](const SamplingParams& sampling) {
                        return time_prefill(generator, sampling, options.prompt_tokens);
                      })});
   for (const int streams : options.streams) {
+    log_info(fmt::format("timing decode, {} at once", streams));
     results.push_back(
         {"decode", streams, options.context_tokens, options.new_tokens, repeated([&](const SamplingParams& sampling) {
            return time_decode(generator, sampling, {streams, options.context_tokens, options.new_tokens});
@@ -95,17 +101,25 @@ void bench(BenchOptions options) {
   catch_stop_signals();
   const int most_streams = std::ranges::max(options.streams);
   if (most_streams > options.engine.max_num_seqs) {
-    fail("--streams {} needs --max-num-seqs {} or more", most_streams, most_streams);
+    throw CLI::ValidationError(fmt::format("--streams {0} needs --max-num-seqs {0} or more", most_streams));
   }
+  const int stream_tokens = options.context_tokens + kWarmUpTokens + options.new_tokens;
+  const auto require_window = [longest = std::max(options.prompt_tokens + 1, stream_tokens)](int window) {
+    if (longest > window) fail("the benchmark needs a window of {} tokens, and the window is {}", longest, window);
+  };
   const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(options.model);
+  require_window(options.engine.max_model_len.value_or(checkpoint->config().max_positions));  // before the long load
   ProgressBar bar("loading weights");
   const std::unique_ptr<Generator> generator = start_engine(*checkpoint, options.engine, bar.callback());
-  const int longest = std::max(options.prompt_tokens + 1, options.context_tokens + kWarmUpTokens + options.new_tokens);
-  if (longest > generator->window()) {
-    fail("the benchmark needs a window of {} tokens, and the window is {}", longest, generator->window());
+  require_window(generator->window());
+  // A stream left waiting would start only when another had filled the whole window.
+  if (const int room = generator->concurrency(stream_tokens); most_streams > room) {
+    fail("the cache holds {} streams of {} tokens, not {}; lower --streams or --context-tokens", room, stream_tokens,
+         most_streams);
   }
   const std::vector<Result> results = measure(*generator, checkpoint->generation_defaults(), options);
   (options.json ? print_json : print_table)(*checkpoint, generator->device(), results);
+  if (std::fflush(stdout) != 0) fail("cannot write the results: {}", std::generic_category().message(errno));
 }
 
 }  // namespace

@@ -44,7 +44,8 @@ class Arrivals {
     if (start_ && timed_ >= int64_t{enough_} * static_cast<int64_t>(counts_.size())) {
       end_ = now;
     } else if (update.finish) {
-      failure_ = update.error.empty() ? "a stream filled the window before the run was over" : update.error;
+      failure_ =
+          update.error.empty() ? "a stream filled the window while others began; raise --max-model-len" : update.error;
     }
     if (end_ || failure_) done_.notify_one();
   }

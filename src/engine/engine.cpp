@@ -65,6 +65,12 @@ void Engine::cancel(RequestId id) {
   wake_.notify_one();
 }
 
+int Engine::concurrency(int tokens) const {
+  const ModelLimits& limits = model_->limits();
+  if (tokens > limits.window) return 0;
+  return std::min(limits.sequences, limits.pages / ceil_div(std::max(tokens, 1), kBlockTokens));
+}
+
 std::optional<std::string> Engine::fault() const {
   const std::lock_guard lock(mutex_);
   return fault_;

@@ -21,6 +21,7 @@ class Engine final : public Generator {
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
   int window() const override { return model_->limits().window; }
+  int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
   std::string device() const override { return backend_->description(); }
   std::optional<std::string> fault() const override;

@@ -68,6 +68,8 @@ class Generator {
   virtual void cancel(RequestId id) = 0;
 
   virtual int window() const = 0;  // the most tokens in a prompt and its reply together
+  // How many requests of `tokens` tokens, reply included, can run at once with none made to wait.
+  virtual int concurrency(int tokens) const = 0;
   virtual int vocabulary() const = 0;
   virtual std::string device() const = 0;  // for people
   // Set once the device has failed; from then on every request ends with this error.

@@ -22,6 +22,7 @@ class ScriptedGenerator final : public Generator {
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
   int window() const override { return kWindow; }
+  int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
   std::string device() const override { return "a script"; }
   std::optional<std::string> fault() const override;

@@ -64,6 +64,20 @@ TEST_F(EngineTest, CancellingAndStoppingEndEveryRequest) {
   EXPECT_EQ(left.get().finish, FinishReason::kCancelled);
 }
 
+TEST_F(EngineTest, ConcurrencyIsBoundedBySlotsPagesAndTheWindow) {
+  ModelLimits limits = kTestLimits;
+  limits.sequences = 4;
+  limits.window = 500;
+  limits.pages = 6;
+  std::unique_ptr<Backend> backend = open_cpu_backend(1);
+  auto model = std::make_unique<Model>(*backend, *checkpoint_, limits, 1, Progress{});
+  const Engine engine(std::move(backend), std::move(model));
+  EXPECT_EQ(engine.concurrency(128), 4);
+  EXPECT_EQ(engine.concurrency(129), 3);
+  EXPECT_EQ(engine.concurrency(500), 1);
+  EXPECT_EQ(engine.concurrency(501), 0);
+}
+
 TEST_F(EngineTest, AFailureOfTheModelEndsRequestsAndIsRemembered) {
   std::unique_ptr<Backend> backend = open_cpu_backend(1);
   auto model = std::make_unique<Model>(*backend, *checkpoint_, kTestLimits, 1, Progress{});
