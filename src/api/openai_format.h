@@ -38,7 +38,7 @@ class OpenAiFormat : public ReplyFormat {
   // A token as log-probabilities name it: its text, or "token_id:N".
   std::string token_label(TokenId token) const;
   // vLLM's `prompt_logprobs`: null, and then for each token {id: {logprob, rank, decoded_token}}.
-  // As JSON text: a tree of it would take ten times the memory.
+  // As JSON text: a tree of it would take several times the memory.
   std::string prompt_logprobs(std::span<const ScoredToken> scores, int alternatives) const;
 
  private:
