@@ -1,5 +1,5 @@
 // Times each operation at the release's widths, on random values.
-// Usage: ops_bench cpu|cuda [TEXT]   runs the cases whose names hold TEXT
+// Usage: ops_bench cpu|cuda|cuda-portable [TEXT]   runs the cases whose names hold TEXT
 
 #include <fmt/format.h>
 
@@ -215,9 +215,11 @@ class OpsBench {
 int main(int argc, char** argv) {
   try {
     const std::string device = argc > 1 ? argv[1] : "";
-    if (argc > 3 || (device != "cpu" && device != "cuda"))
-      throw std::invalid_argument("usage: ops_bench cpu|cuda [TEXT]");
-    auto backend = device == "cpu" ? sluice::open_cpu_backend(sluice::usable_cores()) : sluice::open_cuda_backend();
+    if (argc > 3 || (device != "cpu" && device != "cuda" && device != "cuda-portable"))
+      throw std::invalid_argument("usage: ops_bench cpu|cuda|cuda-portable [TEXT]");
+    auto backend = device == "cpu" ? sluice::open_cpu_backend(sluice::usable_cores())
+                                   : sluice::open_cuda_backend(device == "cuda" ? sluice::CudaKernels::kFastest
+                                                                                : sluice::CudaKernels::kPortable);
     sluice::OpsBench(std::move(backend), argc > 2 ? argv[2] : "").run();
     return 0;
   } catch (const std::exception& error) {

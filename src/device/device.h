@@ -49,7 +49,7 @@ class DeviceArray {
   DeviceArray() = default;
   DeviceArray(Device& device, size_t count) : buffer_(device.allocate(count * sizeof(T))), count_(count) {}
   DeviceArray(Device& device, std::span<const T> values) : DeviceArray(device, values.size()) {
-    device.copy_now(data(), values.data(), values.size_bytes());
+    device.copy_now(buffer_.get(), std::as_bytes(values).data(), values.size_bytes());
   }
 
   T* data() const { return reinterpret_cast<T*>(buffer_.get()); }

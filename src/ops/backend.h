@@ -57,7 +57,13 @@ class Backend {
 // Its results are the same for any number of threads and any SIMD width.
 std::unique_ptr<Backend> open_cpu_backend(int threads);
 
+// The two count as different kinds of device: their bits may differ.
+enum class CudaKernels {
+  kFastest,   // the GPU's own, where there are any
+  kPortable,  // those for any GPU from sm_80 on
+};
+
 // Throws an Error that starts "no CUDA device" and says why, where this build or this machine cannot run CUDA.
-std::unique_ptr<Backend> open_cuda_backend();
+std::unique_ptr<Backend> open_cuda_backend(CudaKernels kernels = CudaKernels::kFastest);
 
 }  // namespace sluice

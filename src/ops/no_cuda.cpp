@@ -3,6 +3,8 @@
 
 namespace sluice {
 
-std::unique_ptr<Backend> open_cuda_backend() { throw Error("no CUDA device: this build has no CUDA back end"); }
+std::unique_ptr<Backend> open_cuda_backend(CudaKernels /*kernels*/) {
+  throw Error("no CUDA device: this build has no CUDA back end");
+}
 
 }  // namespace sluice

@@ -22,7 +22,7 @@ class BackendTest : public testing::TestWithParam<std::string> {
       return;
     }
     try {
-      backend_ = open_cuda_backend();
+      backend_ = open_cuda_backend(GetParam() == "cuda" ? CudaKernels::kFastest : CudaKernels::kPortable);
     } catch (const Error& error) {
       GTEST_SKIP() << error.what();
     }
@@ -57,6 +57,6 @@ inline std::string backend_case_name(const testing::TestParamInfo<std::string>& 
 
 }  // namespace sluice
 
-// Names the cases Suite.Case/cpu and Suite.Case/cuda.
+// Names the cases Suite.Case/cpu, Suite.Case/cuda and Suite.Case/cuda_portable.
 #define SLUICE_ON_EACH_BACKEND(Suite) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda"), ::sluice::backend_case_name)
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda", "cuda_portable"), ::sluice::backend_case_name)

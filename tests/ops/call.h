@@ -50,8 +50,7 @@ class Call {
   }
 
   // `undo` puts back any other memory that the work writes.
-  void run(
-      const std::function<void()>& work, const std::function<void()>& undo = [] {});
+  void run(const std::function<void()>& work, const std::function<void()>& undo = [] {});
 
   // The first `width` values of each row, after the run.
   template <typename T>

@@ -79,8 +79,7 @@ testing::AssertionResult matches(const Table<float>& got, const Formula& formula
 
 testing::AssertionResult matches(const Table<float>& got, const Table<Estimate>& expected, ColumnGroups groups) {
   if (got.rows > expected.rows || got.width != expected.width) return testing::AssertionFailure() << "shapes differ";
-  return matches(
-      got, [&](int row, int column) { return expected[row][column]; }, groups);
+  return matches(got, [&](int row, int column) { return expected[row][column]; }, groups);
 }
 
 testing::AssertionResult same_bits(const Table<float>& got, const Table<float>& expected, ColumnGroups groups) {

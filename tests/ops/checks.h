@@ -47,6 +47,7 @@ class RowKindTest : public BackendTest {
 }  // namespace sluice
 
 // Names the cases Prompt/Suite.Case/cpu, Reply/Suite.Case/cuda and so on.
-#define SLUICE_ON_EACH_BACKEND_AND_KIND(Suite)                                                          \
-  INSTANTIATE_TEST_SUITE_P(Prompt, Suite, testing::Values("cpu", "cuda"), ::sluice::backend_case_name); \
+#define SLUICE_ON_EACH_BACKEND_AND_KIND(Suite)                                             \
+  INSTANTIATE_TEST_SUITE_P(Prompt, Suite, testing::Values("cpu", "cuda", "cuda_portable"), \
+                           ::sluice::backend_case_name);                                   \
   INSTANTIATE_TEST_SUITE_P(Reply, Suite, testing::Values("cpu", "cuda"), ::sluice::backend_case_name)

@@ -107,7 +107,7 @@ class InvarianceOnCuda : public Invariance {};
 
 TEST_P(InvarianceOnCuda, AnyBatchAtTheModelsSizes) { for_each(model_sized_subjects(135), check_batches); }
 
-INSTANTIATE_TEST_SUITE_P(Prompt, InvarianceOnCuda, testing::Values("cuda"), backend_case_name);
+INSTANTIATE_TEST_SUITE_P(Prompt, InvarianceOnCuda, testing::Values("cuda", "cuda_portable"), backend_case_name);
 INSTANTIATE_TEST_SUITE_P(Reply, InvarianceOnCuda, testing::Values("cuda"), backend_case_name);
 
 class Recording : public Invariance {};

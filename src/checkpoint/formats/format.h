@@ -17,7 +17,7 @@ struct Part {
   std::string_view suffix;
   std::string_view dtype;
   Shape shape;
-  const Tensor* StoredLinear::*member;  // null for a part that is not used, and may be absent
+  const Tensor* StoredLinear::* member;  // null for a part that is not used, and may be absent
 
   TensorHeader header(std::string module) const {
     return {std::move(module.append(suffix)), std::string(dtype), shape};

@@ -1,4 +1,4 @@
-// Attention for prompt rows. A block takes 12 neighbouring rows of one KV head, a warp each, and walks the union of
+// Attention for prompt rows. A block takes 8 neighbouring rows of one KV head, a warp each, and walks the union of
 // their selections, so a cache block that several chose is fetched once. A warp skips the blocks that it did not
 // choose and takes its own in ascending order, 64 keys at a time, whichever rows it shares the walk with.
 
@@ -9,7 +9,7 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int kWarps = 12;
+constexpr int kWarps = 8;  // with more, each would have too few registers
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kKeys = kBlockTokens / 2;
 constexpr int kTileBytes = kKeys * kHeadBytes;

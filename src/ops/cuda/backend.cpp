@@ -8,7 +8,7 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend() {
+  explicit CudaBackend([[maybe_unused]] CudaKernels kernels) {
     const int compiled = cuda::compiled_architecture();
     if (compiled == 0) {
       fail("no CUDA device: this build has no code for {} (sm_{}); rebuild with SLUICE_CUDA_ARCHS={}", device_.name(),
@@ -18,28 +18,37 @@ class CudaBackend final : public Backend {
     context_.multiprocessors = device_.multiprocessors();
     // Older code run through the driver's compiler would not wait for the kernel before it.
     context_.overlap_launches = compiled >= 90;
+#ifdef SLUICE_HOPPER_KERNELS
+    if (kernels == CudaKernels::kFastest && device_.architecture() == 90) {
+      context_.gemm = cuda::hopper_gemm;
+      gemm_scratch_bytes_ = cuda::hopper_gemm_scratch;
+      kernel_set_ = "Hopper";
+    }
+#endif
   }
 
   Device& device() override { return device_; }
-  std::string description() const override { return fmt::format("{} (sm_{})", device_.name(), device_.architecture()); }
+  std::string description() const override {
+    return fmt::format("{} (sm_{}), {} kernels", device_.name(), device_.architecture(), kernel_set_);
+  }
 
   uint64_t scratch_bytes(const OpLimits& limits) const override {
-    return std::max({cuda::select_blocks_scratch(limits), cuda::attention_reply_scratch(limits),
-                     cuda::expert_prompt_scratch(limits), cuda::expert_reply_scratch(limits),
-                     cuda::sample_scratch(limits)});
+    return shared_scratch_bytes(limits) + gemm_scratch_bytes_(limits);
   }
 
   void reserve(const OpLimits& limits) override {
     scratch_.reset();
-    context_.scratch_bytes = scratch_bytes(limits);
-    scratch_ = device_.allocate(context_.scratch_bytes);
-    context_.scratch = scratch_.get();
+    scratch_ = device_.allocate(scratch_bytes(limits));
+    context_.gemm_scratch = scratch_.get();
+    context_.scratch = scratch_.get() + gemm_scratch_bytes_(limits);
+    context_.scratch_bytes = shared_scratch_bytes(limits);
   }
 
   void gather(const GatherArgs& args) override { cuda::gather(context_, args); }
   void add_norm(const AddNormArgs& args) override { cuda::add_norm(context_, args); }
   void linear(const LinearArgs& args) override {
-    (args.kind == RowKind::kReply ? cuda::linear_reply : cuda::linear_prompt)(context_, args);
+    if (args.kind == RowKind::kReply) return cuda::linear_reply(context_, args);
+    context_.gemm(context_, args, {});
   }
   void prepare_heads(const PrepareHeadsArgs& args) override { cuda::prepare_heads(context_, args); }
   void select_blocks(const SelectBlocksArgs& args) override { cuda::select_blocks(context_, args); }
@@ -53,13 +62,21 @@ class CudaBackend final : public Backend {
   void sample(const SampleArgs& args) override { cuda::sample(context_, args); }
 
  private:
+  static size_t shared_scratch_bytes(const OpLimits& limits) {
+    return std::max({cuda::select_blocks_scratch(limits), cuda::attention_reply_scratch(limits),
+                     cuda::expert_prompt_scratch(limits), cuda::expert_reply_scratch(limits),
+                     cuda::sample_scratch(limits)});
+  }
+
   CudaDevice device_;
   Buffer scratch_ = no_buffer();
   cuda::Context context_;
+  size_t (*gemm_scratch_bytes_)(const OpLimits&) = [](const OpLimits&) -> size_t { return 0; };
+  const char* kernel_set_ = "portable";
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> open_cuda_backend() { return std::make_unique<CudaBackend>(); }
+std::unique_ptr<Backend> open_cuda_backend(CudaKernels kernels) { return std::make_unique<CudaBackend>(kernels); }
 
 }  // namespace sluice

@@ -47,13 +47,17 @@ struct CachePlane<CacheFormat::kBf16> {
   template <int kTokens, int kThreads>
   __device__ __forceinline__ static void stage(uint32_t tile, const std::byte* plane, int first_token, int written,
                                                int thread) {
+    constexpr int kTokensAtOnce = kThreads / kChunksPerHead;
+    static_assert(kTokens % kTokensAtOnce == 0);
     const int chunk = thread % kChunksPerHead;
+    const int token = thread / kChunksPerHead;
+    const std::byte* from = plane + ((first_token + token) * kHeadBytes + chunk * 16);
+    const int left = written - first_token - token;
 #pragma unroll
-    for (int first = 0; first < kTokens; first += kThreads / kChunksPerHead) {
-      const int token = first + thread / kChunksPerHead;
-      if (token >= kTokens) break;
-      start_copy(staged_chunk(tile, token, chunk), plane + (first_token + token) * kHeadBytes + chunk * 16,
-                 first_token + token < written);
+    for (int skipped = 0; skipped < kTokens; skipped += kTokensAtOnce) {
+      // The shuffle repeats every 8 tokens, so most of the address is a constant.
+      const uint32_t to = staged_chunk(tile, token + skipped % 8, chunk) + skipped / 8 * 8 * kHeadBytes;
+      start_copy(to, from + skipped * kHeadBytes, skipped < left);
     }
   }
 };

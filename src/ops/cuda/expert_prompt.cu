@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/cuda/gemm.cuh"
 #include "ops/cuda/reduce.cuh"
 
 namespace sluice::cuda {
@@ -63,16 +62,17 @@ void expert_prompt(const Context& context, const ExpertMlpArgs& args) {
   Cutter cutter(context.scratch);
   const Scratch scratch(cutter, args.rows * args.picks_per_row, args.experts, shape.inner_width());
   launch(context, group_picks_kernel, {1, kThreads}, args, scratch);
-  gemm(context,
-       {.input = args.input,
-        .weights = {shape.gate_up},
-        .output = LinearOutput::kSwiglu,
-        .swiglu = args.swiglu,
-        .out = scratch.inner,
-        .out_stride = shape.inner_width()},
-       {scratch.groups, scratch.group_count, 0, scratch.order, args.picks_per_row});
-  gemm(context, {.input = scratch.inner, .weights = {shape.down}, .out = args.out, .out_stride = shape.hidden_width()},
-       {scratch.groups, scratch.group_count, shape.down_offset(), scratch.order, 1});
+  context.gemm(context,
+               {.input = args.input,
+                .weights = {shape.gate_up},
+                .output = LinearOutput::kSwiglu,
+                .swiglu = args.swiglu,
+                .out = scratch.inner,
+                .out_stride = shape.inner_width()},
+               {scratch.groups, scratch.group_count, 0, scratch.order, args.picks_per_row});
+  context.gemm(context,
+               {.input = scratch.inner, .weights = {shape.down}, .out = args.out, .out_stride = shape.hidden_width()},
+               {scratch.groups, scratch.group_count, shape.down_offset(), scratch.order, 1});
 }
 
 }  // namespace sluice::cuda

@@ -8,12 +8,40 @@
 
 namespace sluice::cuda {
 
+inline constexpr int kGemmRows = 128;
+
+// Up to kGemmRows rows that meet the same matrix.
+struct RowGroup {
+  const std::byte* expert;
+  int first;  // in GroupedRows::order
+  int count;  // 0 for a group that is not used
+};
+
+// For a product in which each group of rows has its own matrix.
+struct GroupedRows {
+  const RowGroup* groups = nullptr;
+  int group_count = 0;
+  size_t matrix_offset = 0;        // within an expert
+  const int32_t* order = nullptr;  // the output rows, group by group
+  int outputs_per_input = 1;       // output row r reads input row r / outputs_per_input
+};
+
+struct Context;
+
+// The linear operation for prompt rows. With groups, args.rows and args.weights.data are not used.
+using Gemm = void(const Context& context, const LinearArgs& args, const GroupedRows& grouped);
+Gemm portable_gemm;
+Gemm hopper_gemm;
+size_t hopper_gemm_scratch(const OpLimits& limits);
+
 struct Context {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
   bool overlap_launches = false;  // programmatic dependent launch, from sm_90 on
+  Gemm* gemm = portable_gemm;
   std::byte* scratch = nullptr;
   size_t scratch_bytes = 0;
+  std::byte* gemm_scratch = nullptr;  // apart, because other operations call the GEMM
 };
 
 // The virtual architecture, such as 90, of the code that this GPU will run, or 0 if the build has none for it.
@@ -21,7 +49,6 @@ int compiled_architecture();
 
 void gather(const Context& context, const GatherArgs& args);
 void add_norm(const Context& context, const AddNormArgs& args);
-void linear_prompt(const Context& context, const LinearArgs& args);
 void linear_reply(const Context& context, const LinearArgs& args);
 void prepare_heads(const Context& context, const PrepareHeadsArgs& args);
 void attention_prompt(const Context& context, const AttentionArgs& args);

@@ -102,6 +102,10 @@ void linear_reply(const Context& context, const LinearArgs& args) {
   with_format(args.weights.shape.format, [&](auto format) {
     constexpr WeightFormat kFormat = decltype(format)::value;
     constexpr bool kWide = kFormat == WeightFormat::kBf16;
+    // A matrix with too few strips to fill the GPU, the router's, makes up for it with more loads in flight.
+    if (kWide && args.weights.shape.strips() * ceil_div(args.rows, kRowsPerGroup) <= context.multiprocessors) {
+      return launch_shape<WeightFormat::kBf16, 1, 1, 6, 1>(context, args);
+    }
     // With many rows a block takes more strips, or it would read more activations than weights.
     if (args.rows <= kRowsPerGroup) return launch_shape<kFormat, 1, 1, kWide ? 2 : 3, 4>(context, args);
     if (args.rows <= 2 * kRowsPerGroup) return launch_shape<kFormat, 2, 2, 2, 2>(context, args);

@@ -12,3 +12,13 @@ target_sources(sluice_ops PRIVATE
   cuda/route.cu
   cuda/sample.cu
   cuda/select_blocks.cu)
+
+# Hopper's own instructions exist in sm_90a alone, so these are compiled apart and chosen when the GPU is known.
+if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)90")
+  add_library(sluice_hopper OBJECT cuda/hopper/gemm.cu)
+  set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(sluice_hopper PRIVATE ${PROJECT_BINARY_DIR}/layers/ops)
+  target_link_libraries(sluice_hopper PRIVATE sluice_device)
+  target_sources(sluice_ops PRIVATE $<TARGET_OBJECTS:sluice_hopper>)
+  set_source_files_properties(cuda/backend.cpp PROPERTIES COMPILE_DEFINITIONS SLUICE_HOPPER_KERNELS)
+endif()

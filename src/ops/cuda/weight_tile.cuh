@@ -12,6 +12,20 @@
 
 namespace sluice::cuda {
 
+struct GlobalWeights {
+  __device__ __forceinline__ static uint4 sixteen_bytes(const std::byte* from) { return load_streaming(from); }
+  __device__ __forceinline__ static uint32_t two_bytes(const std::byte* from) { return load_streaming_pair(from); }
+};
+
+struct SharedWeights {
+  __device__ __forceinline__ static uint4 sixteen_bytes(const std::byte* from) {
+    return *reinterpret_cast<const uint4*>(from);
+  }
+  __device__ __forceinline__ static uint32_t two_bytes(const std::byte* from) {
+    return *reinterpret_cast<const uint16_t*>(from);
+  }
+};
+
 template <WeightFormat kFormat>
 struct WeightTile;
 
@@ -19,9 +33,11 @@ template <>
 struct WeightTile<WeightFormat::kBf16> {
   uint4 codes[2][2];
 
+  template <typename Memory>
   __device__ __forceinline__ void load(const std::byte* tile, int lane) {
 #pragma unroll
-    for (int part = 0; part < 4; ++part) codes[part / 2][part % 2] = load_streaming(tile + part * 512 + lane * 16);
+    for (int part = 0; part < 4; ++part)
+      codes[part / 2][part % 2] = Memory::sixteen_bytes(tile + part * 512 + lane * 16);
   }
 
   __device__ __forceinline__ MmaLeft operand(int step) const {
@@ -36,10 +52,11 @@ struct WeightTile<WeightFormat::kMxfp8> {
   uint4 codes[2];
   uint32_t scales;
 
+  template <typename Memory>
   __device__ __forceinline__ void load(const std::byte* tile, int lane) {
-    codes[0] = load_streaming(tile + lane * 16);
-    codes[1] = load_streaming(tile + 512 + lane * 16);
-    scales = load_streaming_pair(tile + 1024 + lane / 2 * 2);
+    codes[0] = Memory::sixteen_bytes(tile + lane * 16);
+    codes[1] = Memory::sixteen_bytes(tile + 512 + lane * 16);
+    scales = Memory::two_bytes(tile + 1024 + lane / 2 * 2);
   }
 
   __device__ __forceinline__ MmaLeft operand(int step) const {
@@ -63,9 +80,10 @@ struct WeightTile<WeightFormat::kNvfp4> {
   uint4 codes;
   uint32_t scales;
 
+  template <typename Memory>
   __device__ __forceinline__ void load(const std::byte* tile, int lane) {
-    codes = load_streaming(tile + lane * 16);
-    scales = load_streaming_pair(tile + 512 + lane * 2);
+    codes = Memory::sixteen_bytes(tile + lane * 16);
+    scales = Memory::two_bytes(tile + 512 + lane * 2);
   }
 
   __device__ __forceinline__ MmaLeft operand(int step) const {
@@ -114,6 +132,8 @@ void with_format(WeightFormat format, Action action) {
 }
 
 // Streams every `kStride`-th tile of some neighbouring strips through registers, `kDepth` tiles ahead of their use.
+// A warp can only await all of its loads together, so it counts on other warps to cover the wait. A ring in shared
+// memory avoids that, but made a whole step slower.
 template <WeightFormat kFormat, int kStrips, int kDepth, int kStride>
 class TileStream {
  public:
@@ -149,7 +169,8 @@ class TileStream {
     if (tile >= tiles_) return;
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      ring_[slot][strip].load(strips_ + (strip * strip_bytes_ + tile * tile_bytes(kFormat)), lane_index());
+      ring_[slot][strip].template load<GlobalWeights>(strips_ + (strip * strip_bytes_ + tile * tile_bytes(kFormat)),
+                                                      lane_index());
     }
   }
 

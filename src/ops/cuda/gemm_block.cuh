@@ -1,0 +1,127 @@
+#pragma once
+
+// What the portable and the Hopper GEMM share: how a product is cut into blocks of 256 weight rows by 128 input rows,
+// and how a block's sums are stored.
+
+#include "ops/cuda/weight_tile.cuh"
+
+namespace sluice::cuda {
+
+inline constexpr int kGemmWarps = 8;
+inline constexpr int kStripsPerWarp = 2;
+inline constexpr int kRowsPerQuarter = kGemmRows / 4;  // a block with few rows skips whole quarters
+inline constexpr int kRowBytes = kTileColumns * sizeof(Bf16);
+
+// A warp's share of a block, as one tensor-core result for each strip and eight input rows.
+using Sums = float[kStripsPerWarp][kGemmRows / 8][4];
+
+// Along the weights, then along the inputs.
+inline dim3 gemm_blocks(const LinearArgs& args, const GroupedRows& grouped) {
+  return dim3(ceil_div(args.weights.shape.strips(), kGemmWarps * kStripsPerWarp),
+              grouped.groups != nullptr ? grouped.group_count : ceil_div(args.rows, kGemmRows));
+}
+
+struct GemmBlock {
+  __device__ __forceinline__ GemmBlock(const LinearArgs& args, const GroupedRows& grouped, int strip_block,
+                                       int row_block)
+      : matrix(args.weights),
+        order(grouped.order),
+        outputs_per_input(grouped.outputs_per_input),
+        strip_block(strip_block),
+        first(row_block * kGemmRows),
+        count(min(kGemmRows, args.rows - first)) {
+    if (grouped.groups == nullptr) return;
+    const RowGroup group = grouped.groups[row_block];
+    matrix.data = group.expert + grouped.matrix_offset;
+    first = group.first;
+    count = group.count;
+  }
+
+  // Rows and warps past the end repeat the last one, and store nothing.
+  __device__ __forceinline__ int output_row(int index) const {
+    const int place = first + min(index, count - 1);
+    return order == nullptr ? place : order[place];
+  }
+  __device__ __forceinline__ int input_row(int index) const { return output_row(index) / outputs_per_input; }
+  __device__ __forceinline__ int own_strip(int warp) const {
+    return (strip_block * kGemmWarps + warp) * kStripsPerWarp;
+  }
+  __device__ __forceinline__ int first_strip(int warp) const {
+    return min(own_strip(warp), matrix.shape.strips() - kStripsPerWarp);
+  }
+
+  Matrix matrix;
+  const int32_t* order;
+  int outputs_per_input;
+  int strip_block;
+  int first;
+  int count;  // 0 if there is nothing to do
+};
+
+// Calls `action` with the number of quarters that hold rows, as a compile-time constant.
+template <typename Action>
+__device__ __forceinline__ void with_quarters(const GemmBlock& block, Action action) {
+  if (block.count > 3 * kRowsPerQuarter) return action(std::integral_constant<int, 4>{});
+  if (block.count > 2 * kRowsPerQuarter) return action(std::integral_constant<int, 3>{});
+  if (block.count > kRowsPerQuarter) return action(std::integral_constant<int, 2>{});
+  action(std::integral_constant<int, 1>{});
+}
+
+// Sums that become bf16 are transposed first, so that a lane stores neighbouring outputs of one row.
+template <WeightFormat kFormat, LinearOutput kOutput>
+__device__ __forceinline__ void store_block_as(const LinearArgs& args, const GemmBlock& block, int first_strip,
+                                               const Sums& sums) {
+  const int g = lane_index() / 4;
+  const int t = lane_index() % 4;
+  int output_rows[4];
+  float factors[kStripsPerWarp][2];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    output_rows[i] = block.output_row(i * kRowsPerQuarter + lane_index());
+    factors[i / 2][i % 2] = sum_factor<kFormat>(block.matrix, first_strip + i / 2, i % 2);
+  }
+#pragma unroll
+  for (int eight = 0; eight < kGemmRows / 8; ++eight) {
+    if (eight * 8 >= block.count) break;
+    const auto start_of = [&](int row) {
+      return static_cast<size_t>(__shfl_sync(kWholeWarp, output_rows[eight / 4], eight % 4 * 8 + row)) *
+             args.out_stride;
+    };
+    const auto sum = [&](int strip, int half, int odd) {
+      return sums[strip][eight][half * 2 + odd] * factors[strip][half];
+    };
+    if constexpr (kOutput == LinearOutput::kFloat) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        float* out = static_cast<float*>(args.out) + start_of(t * 2 + odd) + first_strip * kStripRows + g;
+        if (eight * 8 + t * 2 + odd >= block.count) continue;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) out[i * kHalfStripRows] = sum(i / 2, i % 2, odd);
+      }
+    } else {
+      constexpr bool kGated = kOutput == LinearOutput::kSwiglu;
+      Bf16* out = static_cast<Bf16*>(args.out) + start_of(g) + first_strip * (kGated ? kHalfStripRows : kStripRows);
+#pragma unroll
+      for (int i = 0; i < (kGated ? 2 : 4); ++i) {
+        const auto value = [&](int odd) {
+          return kGated ? args.swiglu(sum(i % 2, 0, odd), sum(i % 2, 1, odd)) : sum(i / 2, i % 2, odd);
+        };
+        const uint32_t pair = transpose_matrix(pack_bf16(value(0), value(1)));
+        if (eight * 8 + g < block.count) reinterpret_cast<uint32_t*>(out)[i * 4 + t] = pair;
+      }
+    }
+  }
+}
+
+template <WeightFormat kFormat>
+__device__ __forceinline__ void store_block(const LinearArgs& args, const GemmBlock& block, int warp,
+                                            const Sums& sums) {
+  const int strip = block.own_strip(warp);
+  if (strip != block.first_strip(warp)) return;
+  if (args.output == LinearOutput::kFloat)
+    return store_block_as<kFormat, LinearOutput::kFloat>(args, block, strip, sums);
+  if (args.output == LinearOutput::kBf16) return store_block_as<kFormat, LinearOutput::kBf16>(args, block, strip, sums);
+  store_block_as<kFormat, LinearOutput::kSwiglu>(args, block, strip, sums);
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,191 @@
+// Hopper's GEMM, for prompt rows and their experts.
+//
+// One block on each multiprocessor works through the product. A loader warp keeps a ring of stages full with bulk
+// copies; two warpgroups widen the weights in registers and multiply them by the inputs where those lie in shared
+// memory. While one warpgroup widens, the other's products run.
+//
+// The tensor cores want the inputs' columns in the order in which the lanes hold the weights'. So a first kernel
+// rewrites the inputs as the very images that shared memory needs, gathering the experts' rows as it goes.
+
+#include <algorithm>
+
+#include "ops/cuda/gemm_block.cuh"
+#include "ops/cuda/hopper/ptx.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int kWarpgroupWarps = 4;
+constexpr int kThreads = (kGemmWarps + kWarpgroupWarps) * kWarpSize;  // registers change hands by the warpgroup
+constexpr int kBlockStrips = kGemmWarps * kStripsPerWarp;
+constexpr int kImageBytes = kGemmRows * kRowBytes;
+constexpr int kSwizzleAlignment = 1024;
+constexpr int kRingBytes = 210 * 1024;
+constexpr int kImageWarps = 8;
+constexpr int kImagesPerBlock = kWidthMultiple / kTileColumns;
+
+// A block's images follow each other, one for each tile, and are only as long as it has rows.
+__device__ __forceinline__ size_t image_offset(const GemmBlock& block, int tile) {
+  return (static_cast<size_t>(block.first) * block.matrix.shape.tiles_per_strip() + tile * block.count) * kRowBytes;
+}
+
+// A warp moves a row of a tile, with a lane for each pair of values.
+__global__ void __launch_bounds__(kImageWarps* kWarpSize)
+    write_images_kernel(LinearArgs args, GroupedRows grouped, std::byte* images) {
+  constexpr int kRowsPerWarp = kGemmRows / kImageWarps;
+  await_inputs();
+  const GemmBlock block(args, grouped, 0, blockIdx.y);
+  if (block.count == 0) return;
+  const int first_tile = blockIdx.x * kImagesPerBlock;
+  const int lane_row = block.input_row(warp_index() * kRowsPerWarp + lane_index() % kRowsPerWarp);
+  uint32_t pairs[kRowsPerWarp][kImagesPerBlock];
+#pragma unroll
+  for (int i = 0; i < kRowsPerWarp; ++i) {
+    const size_t row = __shfl_sync(kWholeWarp, lane_row, i);
+    const auto* from = reinterpret_cast<const uint32_t*>(args.input + row * block.matrix.shape.columns);
+#pragma unroll
+    for (int tile = 0; tile < kImagesPerBlock; ++tile)
+      pairs[i][tile] = from[(first_tile + tile) * kWarpSize + lane_index()];
+  }
+  // Pair 8t + c of a tile is the c-th of those that the weights' lane t holds, so it goes to place t of chunk c.
+#pragma unroll
+  for (int i = 0; i < kRowsPerWarp; ++i) {
+    const int row = warp_index() * kRowsPerWarp + i;
+    if (row >= block.count) break;
+    const int place = row * kRowBytes + ((lane_index() ^ i) % 8) * 16 + lane_index() / 8 * 4;
+#pragma unroll
+    for (int tile = 0; tile < kImagesPerBlock; ++tile) {
+      *reinterpret_cast<uint32_t*>(images + image_offset(block, first_tile + tile) + place) = pairs[i][tile];
+    }
+  }
+}
+
+template <WeightFormat kFormat>
+struct Ring {
+  static constexpr int kStageBytes = kImageBytes + round_up(kBlockStrips * tile_bytes(kFormat), kSwizzleAlignment);
+  static constexpr int kStages = kRingBytes / kStageBytes;
+
+  __device__ __forceinline__ std::byte* image() const { return stages + stage * kStageBytes; }
+  __device__ __forceinline__ std::byte* weights(int strip) const {
+    return image() + kImageBytes + strip * tile_bytes(kFormat);
+  }
+  __device__ __forceinline__ PhaseBarrier& filled() const { return barriers[stage]; }
+  __device__ __forceinline__ PhaseBarrier& emptied() const { return barriers[kStages + stage]; }
+  __device__ __forceinline__ void advance() {
+    if (++stage < kStages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+
+  std::byte* stages;
+  PhaseBarrier* barriers;
+  int stage = 0;
+  int parity = 0;
+};
+
+// A lane copies each strip's tile, and one more the image. Rows past the block's last keep old values, which reach only
+// sums that are never stored.
+template <WeightFormat kFormat>
+__device__ __forceinline__ void load_block(const GemmBlock& block, const std::byte* images, Ring<kFormat>& ring) {
+  const int lane = lane_index();
+  const bool takes_image = lane == kBlockStrips;
+  const int strip = block.first_strip(lane / kStripsPerWarp) + lane % kStripsPerWarp;
+  const std::byte* from =
+      takes_image ? images + image_offset(block, 0) : block.matrix.data + strip * block.matrix.shape.strip_bytes();
+  const int bytes = takes_image ? block.count * kRowBytes : tile_bytes(kFormat);
+  for (int tile = 0; tile < block.matrix.shape.tiles_per_strip(); ++tile, from += bytes, ring.advance()) {
+    ring.emptied().await(ring.parity ^ 1);
+    ring.filled().arrive_expecting(bytes);
+    ring.filled().start_bulk_copy(takes_image ? ring.image() : ring.weights(lane), from, bytes);
+  }
+}
+
+template <WeightFormat kFormat, int kQuarters>
+__device__ __forceinline__ void multiply_block(int tiles, Ring<kFormat>& ring, Sums& sums) {
+#pragma unroll 1
+  for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
+    ring.filled().await(ring.parity);
+    const uint64_t image = describe_swizzled_rows(ring.image());
+    WeightTile<kFormat> packed[kStripsPerWarp];
+#pragma unroll
+    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
+      packed[strip].template load<SharedWeights>(ring.weights(warp_index() * kStripsPerWarp + strip), lane_index());
+    }
+    // The second strip is widened while the first one's products run.
+#pragma unroll
+    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
+      MmaLeft weights[4];
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        weights[step] = packed[strip].operand(step);
+        for (uint32_t& pair : weights[step].pairs) pin(pair);
+      }
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) {
+        start_product<kQuarters * kRowsPerQuarter>(sums[strip], weights[step], image + step * 2);
+      }
+      commit_products();
+    }
+    await_products<0>();
+    ring.emptied().arrive();
+  }
+#pragma unroll
+  for (int i = 0; i < kStripsPerWarp * kGemmRows / 2; ++i) pin(sums[i / 64][i / 4 % 16][i % 4]);
+}
+
+template <WeightFormat kFormat>
+__global__ void __launch_bounds__(kThreads, 1)
+    gemm_kernel(LinearArgs args, GroupedRows grouped, dim3 blocks, const std::byte* images) {
+  extern __shared__ std::byte shared[];
+  __shared__ PhaseBarrier barriers[2 * Ring<kFormat>::kStages];
+  Ring<kFormat> ring{shared + (-shared_address(shared) % kSwizzleAlignment), barriers};
+  if (threadIdx.x < 2 * ring.kStages)
+    barriers[threadIdx.x].init(threadIdx.x < ring.kStages ? kBlockStrips + 1 : kGemmWarps * kWarpSize);
+  __syncthreads();
+  await_inputs();
+
+  const auto for_each_block = [&](auto use) {
+    for (int index = blockIdx.x; index < blocks.x * blocks.y; index += gridDim.x) {
+      const GemmBlock block(args, grouped, index % blocks.x, index / blocks.x);
+      if (block.count == 0) break;  // the groups in use come first
+      use(block);
+    }
+  };
+  if (warp_index() >= kGemmWarps) {
+    give_up_registers<40>();
+    if (warp_index() == kGemmWarps && lane_index() <= kBlockStrips)
+      for_each_block([&](const GemmBlock& block) { load_block(block, images, ring); });
+  } else {
+    claim_registers<232>();
+    for_each_block([&](const GemmBlock& block) {
+      Sums sums = {};
+      with_quarters(block, [&](auto quarters) {
+        multiply_block<kFormat, decltype(quarters)::value>(block.matrix.shape.tiles_per_strip(), ring, sums);
+      });
+      store_block<kFormat>(args, block, warp_index(), sums);
+    });
+  }
+}
+
+}  // namespace
+
+size_t hopper_gemm_scratch(const OpLimits& limits) {
+  const size_t picks = static_cast<size_t>(std::max(limits.prompt_rows, limits.reply_rows)) * limits.picks_per_row;
+  return sizeof(Bf16) * std::max(static_cast<size_t>(limits.prompt_rows) * limits.widest_input,
+                                 picks * std::max(limits.hidden_width, limits.expert_width));
+}
+
+void hopper_gemm(const Context& context, const LinearArgs& args, const GroupedRows& grouped) {
+  const dim3 blocks = gemm_blocks(args, grouped);
+  launch(context, write_images_kernel,
+         {dim3(args.weights.shape.tiles_per_strip() / kImagesPerBlock, blocks.y), kImageWarps * kWarpSize}, args,
+         grouped, context.gemm_scratch);
+  const int resident = std::min<int>(blocks.x * blocks.y, context.multiprocessors);
+  with_format(args.weights.shape.format, [&](auto format) {
+    launch(context, gemm_kernel<decltype(format)::value>, {dim3(resident), kThreads, kRingBytes + kSwizzleAlignment},
+           args, grouped, blocks, context.gemm_scratch);
+  });
+}
+
+}  // namespace sluice::cuda
