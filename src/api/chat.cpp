@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "api/chat_message.h"
 #include "api/endpoints.h"
 #include "api/openai_conversation.h"
 #include "api/openai_format.h"
@@ -10,35 +11,6 @@
 
 namespace sluice {
 namespace {
-
-// Clients disagree about the field's name, so reasoning goes under both.
-void set_reasoning(Json& message, const Json& text) {
-  message["reasoning_content"] = text;
-  message["reasoning"] = text;
-}
-
-Json whole_message(const std::vector<ReplyEvent>& events) {
-  std::string reasoning;
-  std::string content;
-  for (const ReplyEvent& event : events)
-    (event.kind == ReplyEvent::Kind::kReasoning ? reasoning : content) += event.text;
-  Json message = {{"role", "assistant"}, {"content", reasoning.empty() ? Json(content) : null_if_empty(content)}};
-  set_reasoning(message, null_if_empty(reasoning));
-  return message;
-}
-
-Json message_delta(const ReplyEvent& event) {
-  Json delta = Json::object();
-  switch (event.kind) {
-    case ReplyEvent::Kind::kReasoning:
-      set_reasoning(delta, event.text);
-      break;
-    case ReplyEvent::Kind::kContent:
-      delta["content"] = event.text;
-      break;
-  }
-  return delta;
-}
 
 class ChatFormat final : public OpenAiFormat {
  public:
@@ -79,12 +51,12 @@ class ChatFormat final : public OpenAiFormat {
 
     // The tokens ride on the first chunk, which is an empty one if they brought no text.
     const bool has_token_details = !delta.tokens.empty() && (options().logprobs || options().token_ids);
-    const size_t chunks = std::max<size_t>(delta.events.size(), has_token_details ? 1 : 0);
-    for (size_t index = 0; index < chunks; ++index) {
+    std::vector<Json> changes = deltas_.push(delta.events, delta.ending.has_value());
+    if (changes.empty() && has_token_details) changes.push_back(Json::object());
+    for (size_t index = 0; index < changes.size(); ++index) {
       Json choice = new_choice(job, {});
       if (index == 0) describe_tokens(delta.tokens, choice);
-      send(new_chunk(usage), std::move(choice),
-           delta.events.empty() ? Json::object() : message_delta(delta.events[index]));
+      send(new_chunk(usage), std::move(choice), std::move(changes[index]));
     }
 
     if (delta.ending) send(new_chunk(usage), new_choice(job, delta.ending), Json::object());
@@ -114,6 +86,7 @@ class ChatFormat final : public OpenAiFormat {
 
   std::vector<TokenId> prompt_;
   bool opened_ = false;
+  MessageDeltas deltas_;
 };
 
 std::optional<int> read_logprobs(const Field& body) {
@@ -136,10 +109,12 @@ std::unique_ptr<Answer> create_chat_completion(const ApiRequest& request) {
     if (const Field field = body[key]) options.max_tokens = read_max_tokens(field, 1, model);
   }
 
-  GenerationRequest generation = make_request(model.chat_template.encode(read_conversation(body), model.tokenizer),
-                                              body["messages"], options, model);
+  const Conversation conversation = read_conversation(body);
+  GenerationRequest generation =
+      make_request(model.chat_template.encode(conversation, model.tokenizer), body["messages"], options, model);
   auto format = std::make_unique<ChatFormat>(model, options.output, generation.prompt);
-  ReplyParser parser = ReplyParser::for_chat(model.tokenizer, generation.prompt, options.stop_strings);
+  ReplyParser parser = ReplyParser::for_chat(model.tokenizer, generation.prompt, options.stop_strings,
+                                             {ToolSchemas(conversation.tools), allows_tool_calls(body)});
   std::vector<Job> jobs;
   jobs.push_back({std::move(generation), std::move(parser)});
   check_prompt_scores(jobs, body["prompt_logprobs"]);

@@ -146,8 +146,10 @@ class GeneratedAnswer final : public Answer {
     reply.parser.finish(delta.events);
     const std::optional<std::string>& stop_string = reply.parser.stop_string();
     if (stop_string) generator_.cancel(reply.id);
-    delta.ending = {
-        .out_of_tokens = !stop_string && !reply.stop_token, .stop_string = stop_string, .stop_token = reply.stop_token};
+    delta.ending = {.out_of_tokens = !stop_string && !reply.stop_token,
+                    .called_tools = reply.parser.called_tools(),
+                    .stop_string = stop_string,
+                    .stop_token = reply.stop_token};
     reply.ended = true;
     --running_;
   }

@@ -24,6 +24,7 @@ struct Job {
 
 struct Ending {
   bool out_of_tokens = false;
+  bool called_tools = false;
   std::optional<std::string> stop_string;
   std::optional<TokenId> stop_token;
 };

@@ -1,7 +1,6 @@
 #include "api/openai_conversation.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "api/errors.h"
+#include "api/openai_thinking.h"
 #include "api/unsupported.h"
 #include "api/wire.h"
 
@@ -22,7 +22,6 @@ constexpr auto kRoles = std::to_array<std::pair<std::string_view, Role>>({{"root
                                                                           {"user", Role::kUser},
                                                                           {"assistant", Role::kAssistant},
                                                                           {"tool", Role::kTool}});
-constexpr auto kEfforts = std::to_array<std::string_view>({"low", "medium", "high", "xhigh", "max"});
 
 Role read_role(const Field& field) {
   for (const auto& [name, role] : kRoles) {
@@ -140,7 +139,7 @@ std::vector<Message> read_messages(const Field& list) {
 
 std::vector<Tool> read_tools(const Field& body) {
   const Field choice = body["tool_choice"];
-  const bool offered = !choice.equals(R"("none")");
+  const bool offered = allows_tool_calls(body);
   if (choice && offered && !choice.equals(R"("auto")")) choice.reject_unsupported(R"(send "auto" or "none")");
 
   const Field list = body["tools"];
@@ -157,23 +156,15 @@ std::vector<Tool> read_tools(const Field& body) {
   return tools;
 }
 
-std::string read_effort(const Field& field) {
-  const std::string& effort = field.string();
-  if (effort == "minimal") return "low";
-  if (effort == "none") field.reject_unsupported("'none' cannot turn thinking off; the least is 'low'");
-  if (std::ranges::find(kEfforts, effort) == kEfforts.end()) {
-    field.reject(fmt::format("must be one of {}, not {}", fmt::join(kEfforts, ", "), in_quotes(effort)));
-  }
-  return effort;
-}
-
-std::string read_variables(const Field& body) {
+std::string read_variables(const Field& body, const std::optional<std::string>& effort) {
   const Field given = body["chat_template_kwargs"];
   Json variables = given ? given.object().json() : Json::object();
   for (const std::string_view key : {"messages", "tools", "add_generation_prompt"}) {
     if (given[key]) given[key].reject("belongs at the top of the request");
   }
-  if (const Field effort = body["reasoning_effort"]) variables["reasoning_effort"] = read_effort(effort);
+  // The template would print these unchecked; read_thinking() has read them.
+  for (const char* key : {"thinking_mode", "reasoning_effort", "effort"}) variables.erase(key);
+  if (effort) variables["reasoning_effort"] = *effort;
   return to_text(variables);
 }
 
@@ -181,10 +172,14 @@ std::string read_variables(const Field& body) {
 
 Conversation read_conversation(const Field& body) {
   refuse_unsupported_conversation(body);
+  const ThinkingOptions thinking = read_thinking(body);
   return {.messages = read_messages(body["messages"]),
           .tools = read_tools(body),
           .add_generation_prompt = body["add_generation_prompt"].flag(true),
-          .variables_json = read_variables(body)};
+          .thinking = thinking.mode,
+          .variables_json = read_variables(body, thinking.effort)};
 }
+
+bool allows_tool_calls(const Field& body) { return !body["tool_choice"].equals(R"("none")"); }
 
 }  // namespace sluice

@@ -50,7 +50,8 @@ Json OpenAiFormat::new_chunk(const Usage& usage) const {
 Json OpenAiFormat::new_choice(size_t index, const std::optional<Ending>& ending) const {
   Json choice = {{"index", index}, {"finish_reason", nullptr}, {"stop_reason", nullptr}, {"logprobs", nullptr}};
   if (!ending) return choice;
-  choice["finish_reason"] = ending->out_of_tokens ? "length" : "stop";
+  choice["finish_reason"] = ending->called_tools ? "tool_calls" : "stop";
+  if (ending->out_of_tokens) choice["finish_reason"] = "length";
   if (ending->stop_string) {
     choice["stop_reason"] = *ending->stop_string;
   } else if (ending->stop_token && std::ranges::count(options_.own_stop_tokens, *ending->stop_token) > 0) {

@@ -122,10 +122,20 @@ Json to_variables(const Conversation& conversation, const Json& defaults) {
 
   Json variables = parse_object(conversation.variables_json, "chat_template_kwargs");
   variables.insert(defaults.begin(), defaults.end());
+  if (conversation.thinking) variables["thinking_mode"] = name_of(*conversation.thinking);
   variables["add_generation_prompt"] = conversation.add_generation_prompt;
   variables["tools"] = std::move(tools);
   variables["messages"] = std::move(messages);
   return variables;
+}
+
+// M3's template begins the reply with the mode's marker. M3.1's has no switch, so that is done for it.
+std::string with_thinking_marker(std::string prompt, const Conversation& conversation) {
+  const Thinking mode = conversation.thinking.value_or(Thinking::kAdaptive);
+  if (!conversation.add_generation_prompt || mode == Thinking::kAdaptive) return prompt;
+  const std::string_view start = mode == Thinking::kEnabled ? marker::kThinkOpen : marker::kThinkClose;
+  if (!prompt.ends_with(start)) prompt += start;
+  return prompt;
 }
 
 Json parse_config(std::string_view text) {
@@ -180,7 +190,7 @@ struct ChatTemplate::Impl {
   Prompt render(const Conversation& conversation) const {
     const Json variables = to_variables(conversation, defaults);
     try {
-      return remove_tags(jinja.render(variables));
+      return remove_tags(with_thinking_marker(jinja.render(variables), conversation));
     } catch (const Error& error) {
       throw InvalidInput("messages", fmt::format("the chat template cannot render this: {}", readable(error)));
     }

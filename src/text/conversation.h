@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace sluice {
@@ -40,11 +41,21 @@ struct Tool {
   std::string function_json;  // an object: name, description, parameters
 };
 
+// With kAdaptive the model decides, each turn.
+enum class Thinking { kAdaptive, kEnabled, kDisabled };
+
+// As templates and clients spell it.
+constexpr std::string_view name_of(Thinking thinking) {
+  if (thinking == Thinking::kAdaptive) return "adaptive";
+  return thinking == Thinking::kEnabled ? "enabled" : "disabled";
+}
+
 struct Conversation {
   std::vector<Message> messages;
   std::vector<Tool> tools;
   bool add_generation_prompt = true;
-  // An object of variables for the template, such as `thinking_mode` and `reasoning_effort`.
+  std::optional<Thinking> thinking;  // unset leaves it to the template
+  // An object of variables for the template, such as `reasoning_effort`.
   std::string variables_json = "{}";
 };
 

@@ -104,4 +104,6 @@ Json parse_json(std::string_view text, const std::string& field) {
   return builder.take_result();
 }
 
+std::string json_string(std::string_view text) { return Json(text).dump(); }
+
 }  // namespace sluice

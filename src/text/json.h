@@ -17,4 +17,7 @@ inline constexpr int kMaxJsonKeys = 10'000;  // in one object
 // or passes a limit. A byte order mark is skipped; of a repeated key, the first position and the last value are kept.
 Json parse_json(std::string_view text, const std::string& field);
 
+// UTF-8 text as a JSON string, quotes included.
+std::string json_string(std::string_view text);
+
 }  // namespace sluice

@@ -10,6 +10,9 @@ namespace sluice::marker {
 inline constexpr std::string_view kEndOfTurn = "[e~[";
 inline constexpr std::string_view kThinkOpen = "<mm:think>";
 inline constexpr std::string_view kThinkClose = "</mm:think>";
+// Comes before every tag of a tool call.
+inline constexpr std::string_view kNamespace = "]<]minimax[>[";
+inline constexpr std::string_view kCallsOpen = "]<]minimax[>[<tool_call>";
 
 // The markers of turns and media, which only the template may write. Other added tokens match in a client's text too,
 // so that a history has the tokens that the model wrote.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "text/markers.h"
+#include "text/scan.h"
 
 namespace sluice {
 namespace {
@@ -11,20 +12,14 @@ namespace {
 // White space before the first marker is dropped, so it is held back; but a reply of nothing else must still stream.
 constexpr size_t kMaxSpaceBeforeMarker = 64;
 
-void emit(ReplyEvent::Kind kind, std::string text, std::vector<ReplyEvent>& events) {
-  if (text.empty()) return;
-  if (!events.empty() && events.back().kind == kind) {
-    events.back().text += text;
-  } else {
-    events.push_back({kind, std::move(text)});
+// Where the first block of calls starts, or may yet turn out to. An opener that no tag follows is only being quoted.
+size_t start_of_calls(std::string_view text, bool at_end) {
+  for (size_t at = text.find(marker::kCallsOpen); at != std::string_view::npos;
+       at = text.find(marker::kCallsOpen, at + 1)) {
+    const std::string_view next = without_leading_space(text.substr(at + marker::kCallsOpen.size()));
+    if (marker::kNamespace.starts_with(next.substr(0, marker::kNamespace.size()))) return at;
   }
-}
-
-// The length of the longest end of `text` that more bytes could turn into `marker`.
-size_t unfinished_marker_size(std::string_view text, std::string_view marker) {
-  size_t size = std::min(text.size(), marker.size() - 1);
-  while (!text.ends_with(marker.substr(0, size))) --size;
-  return size;
+  return text.size() - (at_end ? 0 : unfinished_marker_size(text, marker::kCallsOpen));
 }
 
 }  // namespace
@@ -36,13 +31,16 @@ ReplyParser::ReplyParser(const Tokenizer& tokenizer, State state, std::vector<st
       stops_(std::move(stop_strings)) {}
 
 ReplyParser ReplyParser::for_chat(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
-                                  std::vector<std::string> stop_strings) {
+                                  std::vector<std::string> stop_strings, ToolUse tools) {
   // Only the last token tells: the instructions in every prompt quote both markers.
   const std::string_view last = prompt.empty() ? std::string_view() : tokenizer.bytes(prompt.back());
   State state = State::kUndecided;
   if (last == marker::kThinkOpen) state = State::kAfterOpener;
   if (last == marker::kThinkClose) state = State::kAfterCloser;
-  return {tokenizer, state, std::move(stop_strings)};
+  ReplyParser parser(tokenizer, state, std::move(stop_strings));
+  parser.calls_.emplace(std::move(tools.schemas));
+  parser.calls_allowed_ = tools.allowed;
+  return parser;
 }
 
 ReplyParser ReplyParser::for_completion(const Tokenizer& tokenizer, std::vector<std::string> stop_strings) {
@@ -66,7 +64,7 @@ void ReplyParser::advance(bool at_end, std::vector<ReplyEvent>& events) {
 }
 
 void ReplyParser::read_opening(bool at_end) {
-  const size_t space = std::min(pending_.find_first_not_of(" \t\r\n"), pending_.size());
+  const size_t space = std::min(pending_.find_first_not_of(kSpace), pending_.size());
   const std::string_view start = std::string_view(pending_).substr(space);
   const bool may_open = space <= kMaxSpaceBeforeMarker && state_ != State::kAfterCloser;
   const bool may_close = space <= kMaxSpaceBeforeMarker && state_ != State::kAfterOpener;
@@ -84,11 +82,14 @@ void ReplyParser::read_opening(bool at_end) {
   }
 }
 
+// A block of calls in the reasoning is a draft if the reasoning is closed after it, and real if it never is. So it is
+// held back until one or the other is known.
 void ReplyParser::read_reasoning(bool at_end, std::vector<ReplyEvent>& events) {
-  const size_t closer = pending_.find(marker::kThinkClose);
+  const size_t closer = pending_.find(marker::kThinkClose, searched_);
   const bool closed = closer != std::string::npos;
-  size_t size = closed ? closer : pending_.size();
-  if (!closed && !at_end) size -= unfinished_marker_size(pending_, marker::kThinkClose);
+  const size_t searched = pending_.size() - (at_end ? 0 : unfinished_marker_size(pending_, marker::kThinkClose));
+  const size_t size = closed ? closer : std::min(searched, start_of_calls(pending_, at_end));
+  searched_ = searched - size;
 
   for (const int position : std::span(pending_sources_).first(size)) {
     if (std::exchange(last_reasoning_position_, position) != position) ++reasoning_tokens_;
@@ -98,17 +99,35 @@ void ReplyParser::read_reasoning(bool at_end, std::vector<ReplyEvent>& events) {
   emit(ReplyEvent::Kind::kReasoning, std::move(text), events);
 
   drop_pending(closed ? size + marker::kThinkClose.size() : size);
-  if (closed) state_ = State::kContent;
+  if (closed || at_end) state_ = State::kContent;
 }
 
 void ReplyParser::read_content(bool at_end, std::vector<ReplyEvent>& events) {
-  std::string text = stops_.push(characters_.push(pending_));
-  if (at_end) {
-    text += stops_.push(characters_.finish());
-    text += stops_.finish();
-  }
-  emit(ReplyEvent::Kind::kContent, std::move(text), events);
+  std::string text = characters_.push(pending_);
+  if (at_end) text += characters_.finish();
   drop_pending(pending_.size());
+
+  std::vector<ReplyEvent> parsed;
+  if (calls_) {
+    calls_->push(text, parsed);
+    if (at_end) calls_->finish(parsed);
+  } else {
+    emit(ReplyEvent::Kind::kContent, std::move(text), parsed);
+  }
+  for (ReplyEvent& event : parsed) pass_on(std::move(event), events);
+  if (at_end) emit(ReplyEvent::Kind::kContent, stops_.finish(), events);
+}
+
+void ReplyParser::pass_on(ReplyEvent event, std::vector<ReplyEvent>& events) {
+  using Kind = ReplyEvent::Kind;
+  if (stop_string()) return;
+  if (event.kind == Kind::kContent) {
+    emit(Kind::kContent, stops_.push(event.text), events);
+  } else if (calls_allowed_) {
+    if (event.kind == Kind::kCallStart) emit(Kind::kContent, stops_.finish(), events);
+    if (event.kind == Kind::kCallEnd) called_tools_ = true;
+    emit(event.kind, std::move(event.text), events);
+  }
 }
 
 void ReplyParser::drop_pending(size_t count) {

@@ -7,19 +7,18 @@
 #include <vector>
 
 #include "base/numeric.h"
+#include "text/call_parser.h"
+#include "text/reply_event.h"
 #include "text/stop_strings.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
 
 namespace sluice {
 
-struct ReplyEvent {
-  enum class Kind { kReasoning, kContent };
-
-  Kind kind = Kind::kContent;
-  std::string text;  // never empty, and always whole characters
-
-  bool operator==(const ReplyEvent&) const = default;
+// What a chat reply may do with tools.
+struct ToolUse {
+  ToolSchemas schemas;
+  bool allowed = true;  // if not, a call that the model makes anyway is dropped
 };
 
 // Turns one reply's tokens into events. It takes a token at a time, so the result cannot depend on how the engine
@@ -27,9 +26,9 @@ struct ReplyEvent {
 // The tokenizer must outlive the parser.
 class ReplyParser {
  public:
-  // Parts reasoning from content. Stop strings are looked for in the content only.
+  // Parts reasoning, content and tool calls. Stop strings are looked for in the content only.
   static ReplyParser for_chat(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
-                              std::vector<std::string> stop_strings);
+                              std::vector<std::string> stop_strings, ToolUse tools = {});
   // Everything is content, markers included.
   static ReplyParser for_completion(const Tokenizer& tokenizer, std::vector<std::string> stop_strings);
 
@@ -42,6 +41,8 @@ class ReplyParser {
   const std::optional<std::string>& stop_string() const { return stops_.found(); }
   // The tokens so far that hold some of the reasoning's text. Markers do not count. Final after finish().
   int reasoning_tokens() const { return reasoning_tokens_; }
+  // Whether a whole call has been reported.
+  bool called_tools() const { return called_tools_; }
 
  private:
   enum class State {
@@ -59,6 +60,7 @@ class ReplyParser {
   void read_opening(bool at_end);
   void read_reasoning(bool at_end, std::vector<ReplyEvent>& events);
   void read_content(bool at_end, std::vector<ReplyEvent>& events);
+  void pass_on(ReplyEvent event, std::vector<ReplyEvent>& events);
   void drop_pending(size_t count);
 
   const Tokenizer* tokenizer_;
@@ -66,11 +68,15 @@ class ReplyParser {
   State state_;
   std::string pending_;               // bytes whose meaning is not yet known
   std::vector<int> pending_sources_;  // for each of them, the position of its token in the reply
+  size_t searched_ = 0;               // the reasoning's closer does not start before this, in `pending_`
   int position_ = 0;
   int last_reasoning_position_ = -1;
   int reasoning_tokens_ = 0;
   Utf8Stream characters_;
   StopStrings stops_;
+  std::optional<CallParser> calls_;  // none for a completion
+  bool calls_allowed_ = true;
+  bool called_tools_ = false;
 };
 
 }  // namespace sluice

@@ -46,7 +46,7 @@ std::string StopStrings::push(std::string_view text) {
 }
 
 std::string StopStrings::finish() {
-  matchers_.clear();
+  for (Matcher& matcher : matchers_) matcher.matched = 0;
   return std::exchange(held_, {});
 }
 

@@ -17,7 +17,7 @@ class StopStrings {
 
   // Returns the text that is now known to come before any stop string.
   std::string push(std::string_view text);
-  // Returns what was held back.
+  // Returns what was held back. No stop string spans the text before it and after it.
   std::string finish();
 
   const std::optional<std::string>& found() const { return found_; }

@@ -3,5 +3,5 @@ target_link_libraries(text_probe PRIVATE sluice_text)
 sluice_warnings(text_probe)
 
 sluice_tests(text
-  SOURCES client_input_test.cpp reply_parser_test.cpp small_tokenizer.cpp tokenizer_test.cpp
+  SOURCES client_input_test.cpp reply_parser_test.cpp small_tokenizer.cpp tokenizer_test.cpp tool_calls_test.cpp
   LINK sluice_text)

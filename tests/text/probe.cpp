@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <ctime>
 #include <fstream>
 #include <iostream>
@@ -16,6 +17,7 @@
 #include "text/chat_template.h"
 #include "text/json.h"
 #include "text/nfc.h"
+#include "text/reply_parser.h"
 #include "text/tokenizer.h"
 #include "text/word_splitter.h"
 
@@ -66,6 +68,7 @@ class Probe {
     if (method == "split") return split(argument["pattern"], argument["text"]);
     if (method == "render") return template_.value().render(to_conversation(argument));
     if (method == "encode_chat") return template_.value().encode(to_conversation(argument), tokenizer_.value());
+    if (method == "parse_reply") return parse_reply(argument);
     if (method != "load_template") fail("unknown method {}", method);
     template_.emplace(argument.value("source", ""), argument.value("config", ""));
     return nullptr;
@@ -76,6 +79,19 @@ class Probe {
     Json words = Json::array();
     WordSplitter(pattern).split(text, [&](std::string_view word) { words.push_back(word); });
     return words;
+  }
+
+  // Takes `tools` and the reply's `tokens`, and gives [kind, text] for each event.
+  Json parse_reply(const Json& request) const {
+    constexpr std::array kKinds = {"reasoning", "content", "call_start", "arguments", "call_end"};
+    ReplyParser parser =
+        ReplyParser::for_chat(tokenizer_.value(), {}, {}, {ToolSchemas(to_conversation(request).tools)});
+    std::vector<ReplyEvent> events;
+    for (const Json& token : request["tokens"]) parser.push(token.get<TokenId>(), events);
+    parser.finish(events);
+    Json pairs = Json::array();
+    for (const auto& [kind, text] : events) pairs.push_back(Json::array({kKinds.at(static_cast<size_t>(kind)), text}));
+    return pairs;
   }
 
   std::optional<Tokenizer> tokenizer_;

@@ -1,0 +1,64 @@
+#include "api/openai_thinking.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "api/errors.h"
+
+namespace sluice {
+namespace {
+
+constexpr auto kEfforts = std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
+
+Thinking read_mode(const Field& field) {
+  for (const Thinking mode : {Thinking::kAdaptive, Thinking::kEnabled, Thinking::kDisabled}) {
+    if (field.string() == name_of(mode)) return mode;
+  }
+  field.reject("must be adaptive, enabled or disabled, not " + in_quotes(field.string()));
+}
+
+// A flag, a mode's name, or {"type": a mode's name}.
+Thinking read_switch(const Field& field) {
+  if (field.equals("true")) return Thinking::kEnabled;
+  if (field.equals("false")) return Thinking::kDisabled;
+  if (field.is_string()) return read_mode(field);
+  if (field.is_number() || field.is_list()) field.reject("must be true, false, or adaptive, enabled or disabled");
+  if (const Field budget = field["budget_tokens"]) budget.reject_unsupported("leave it out");
+  return read_mode(field["type"]);
+}
+
+std::string read_effort(const Field& field) {
+  const std::string& effort = field.string();
+  if (std::ranges::find(kEfforts, effort) == kEfforts.end()) {
+    field.reject(fmt::format("must be one of {}, not {}", fmt::join(kEfforts, ", "), in_quotes(effort)));
+  }
+  return effort == "minimal" ? "low" : effort;
+}
+
+}  // namespace
+
+ThinkingOptions read_thinking(const Field& body) {
+  const Field reasoning = body["reasoning"];
+  const Field variables = body["chat_template_kwargs"];
+  if (const Field budget = reasoning["max_tokens"]) budget.reject_unsupported("leave it out");
+  if (const Field exclude = reasoning["exclude"]; exclude.flag()) exclude.reject_unsupported("leave it out");
+
+  // In both lists, the last one present wins.
+  ThinkingOptions options;
+  for (const Field& field :
+       {variables["effort"], variables["reasoning_effort"], reasoning["effort"], body["reasoning_effort"]}) {
+    if (field) options.effort = read_effort(field);
+  }
+  if (options.effort == "none") options = {.mode = Thinking::kDisabled};
+  for (const Field& field : {variables["thinking"], variables["enable_thinking"], variables["thinking_mode"],
+                             body["enable_thinking"], reasoning["enabled"], body["thinking"]}) {
+    if (field) options.mode = read_switch(field);
+  }
+  return options;
+}
+
+}  // namespace sluice
