@@ -71,6 +71,13 @@ int Engine::concurrency(int tokens) const {
   return std::min(limits.sequences, limits.pages / ceil_div(std::max(tokens, 1), kBlockTokens));
 }
 
+EngineStats Engine::stats() const {
+  const std::lock_guard lock(mutex_);
+  EngineStats stats = stats_;
+  stats.waiting += static_cast<int>(arrivals_.size());
+  return stats;
+}
+
 std::optional<std::string> Engine::fault() const {
   const std::lock_guard lock(mutex_);
   return fault_;
@@ -78,9 +85,11 @@ std::optional<std::string> Engine::fault() const {
 
 bool Engine::collect() {
   std::unique_lock lock(mutex_);
+  stats_ = scheduler_.stats();
   wake_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty() || !scheduler_.idle(); });
   std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
   const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
+  stats_.waiting += static_cast<int>(arrivals.size());
   const bool stopping = stopping_;
   lock.unlock();  // listeners may call back
   for (Sequence& sequence : arrivals) scheduler_.add(std::move(sequence));

@@ -24,6 +24,7 @@ class Engine final : public Generator {
   int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
   std::string device() const override { return backend_->description(); }
+  EngineStats stats() const override;
   std::optional<std::string> fault() const override;
 
  private:
@@ -36,10 +37,11 @@ class Engine final : public Generator {
   std::unique_ptr<Model> model_;
   Scheduler scheduler_;
 
-  mutable std::mutex mutex_;  // guards the five below
+  mutable std::mutex mutex_;  // guards the six below
   std::vector<Sequence> arrivals_;
   std::vector<RequestId> cancellations_;
   RequestId last_id_ = 0;
+  EngineStats stats_;
   std::optional<std::string> fault_;
   bool stopping_ = false;
 

@@ -46,10 +46,21 @@ enum class FinishReason { kStop, kLength, kCancelled, kError };
 
 // What a request has gained since its last update.
 struct GenerationUpdate {
+  int cached_tokens = 0;                   // of the prompt, which were not computed again; in the first update
   std::vector<ScoredToken> prompt_scores;  // for prompt tokens 1, 2, ...; all of them come in the first update
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // set in the last update, which every accepted request gets
   std::string error;                   // with kError
+};
+
+// How the engine stood after its last turn. The 64-bit counts only grow.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  double cache_usage = 0;  // the share of the pages that requests hold
+  int64_t preemptions = 0;
+  int64_t expert_hits = 0;    // reply rows' picks that were in the device's memory
+  int64_t expert_misses = 0;  // and those that were not
 };
 
 using RequestId = uint64_t;
@@ -72,6 +83,7 @@ class Generator {
   virtual int concurrency(int tokens) const = 0;
   virtual int vocabulary() const = 0;
   virtual std::string device() const = 0;  // for people
+  virtual EngineStats stats() const = 0;
   // Set once the device has failed; from then on every request ends with this error.
   virtual std::optional<std::string> fault() const = 0;
 };

@@ -36,6 +36,13 @@ void Scheduler::finish_all(FinishReason reason, const std::string& error) {
   waiting_.clear();
 }
 
+EngineStats Scheduler::stats() const {
+  return {.running = static_cast<int>(running_.size()),
+          .waiting = static_cast<int>(waiting_.size()),
+          .cache_usage = 1 - static_cast<double>(model_.cache().free_pages()) / model_.limits().pages,
+          .preemptions = counters_.evictions};
+}
+
 void Scheduler::take_turn() {
   retire();
   admit();

@@ -39,6 +39,7 @@ class Scheduler {
   void take_turn();
 
   const Counters& counters() const { return counters_; }
+  EngineStats stats() const;
 
  private:
   struct Running {

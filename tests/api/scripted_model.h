@@ -25,6 +25,7 @@ class ScriptedGenerator final : public Generator {
   int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
   std::string device() const override { return "a script"; }
+  EngineStats stats() const override { return {}; }
   std::optional<std::string> fault() const override;
 
   // These wait for the request to arrive.
