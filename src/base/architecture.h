@@ -13,6 +13,8 @@ inline constexpr int kMaxKeptBlocks = 32;
 inline constexpr int kMaxExpertsPerToken = 32;
 inline constexpr int kMaxExperts = 1024;
 inline constexpr int kMaxTopLogprobs = 20;
+inline constexpr int kMaxBiasedTokens = 4096;
+inline constexpr int kMaxPenalizedTokens = 32768;
 
 // How a linear module's weights are coded.
 enum class WeightFormat { kBf16, kMxfp8, kNvfp4 };

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/numeric.h"
+#include "base/token_constraint.h"
 
 namespace sluice {
 
@@ -20,6 +21,25 @@ struct SamplingParams {
   uint64_t seed = 0;
 };
 
+struct TokenBias {
+  TokenId token = 0;
+  float bias = 0;
+};
+
+// What changes the logits before temperature and filters, with vLLM's meanings and in its order. The defaults change
+// nothing and cost nothing.
+struct Steering {
+  ConstraintMaker constraint;
+  std::vector<TokenId> allowed_tokens;          // empty allows all
+  std::vector<std::vector<TokenId>> bad_words;  // the last token of each is barred where the reply ends in the others
+  int min_tokens = 0;                 // stop tokens are barred until the reply has this many, if anything else is left
+  std::vector<TokenBias> logit_bias;  // added; at most kMaxBiasedTokens
+  float repetition_penalty = 1;  // divides the positive logits of tokens in the prompt or reply; multiplies the others
+  // Taken from the logits of the reply's first kMaxPenalizedTokens different tokens:
+  float frequency_penalty = 0;  // for each time that the token has come
+  float presence_penalty = 0;   // once
+};
+
 struct GenerationRequest {
   std::vector<TokenId> prompt;
   SamplingParams sampling;
@@ -28,9 +48,10 @@ struct GenerationRequest {
   // Set to get log-probabilities and ranks, with this many of the likeliest tokens (at most kMaxTopLogprobs).
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+  Steering steering;
 };
 
-// Log-probabilities are the model's own, before temperature and filters. The likeliest token has rank 1.
+// Log-probabilities are the model's own, before steering, temperature and filters. The likeliest token has rank 1.
 struct TokenScore {
   TokenId id = 0;
   float logprob = 0;
