@@ -50,13 +50,14 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
       .reply_rows = std::max(options.max_num_seqs, kFewestReplyRows),
       .sequences = options.max_num_seqs,
       .window = std::min(options.max_model_len.value_or(config.max_positions), config.max_positions),
-      .candidates = std::min(options.tokens_with_text.value_or(config.vocabulary), config.vocabulary)};
+      .candidates = std::min(options.tokens_with_text.value_or(config.vocabulary), config.vocabulary),
+      .cache_format = options.cache_format};
   const MemoryNeeds needs{.device = device.name(),
                           .is_gpu = device.is_gpu(),
                           .free_bytes = device.free_bytes(),
                           .weight_bytes = Weights::bytes_needed(checkpoint),
                           .scratch_bytes = Model::scratch_bytes(*backend, config, limits),
-                          .page_bytes = Model::page_layout(config).bytes(),
+                          .page_bytes = Model::page_layout(config, options.cache_format).bytes(),
                           .longest_window = config.max_positions,
                           .window = options.max_model_len,
                           .sequences = options.max_num_seqs};

@@ -6,6 +6,7 @@
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/generator.h"
+#include "ops/kv_layout.h"
 
 namespace sluice {
 
@@ -21,6 +22,7 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;  // 1 to kMaxBatchedTokens; default: 8,192 on a GPU and 512 on the CPU
   std::optional<int> threads;                 // default: every usable core
   std::optional<int> tokens_with_text;        // ids from here up are never sampled
+  CacheFormat cache_format = CacheFormat::kBf16;
 };
 
 // Chooses the device, logs the memory plan, loads the weights and starts the engine's thread. Destroying the result

@@ -26,8 +26,8 @@ OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
 
 }  // namespace
 
-PageLayout Model::page_layout(const ModelConfig& config) {
-  PageLayout layout(CacheFormat::kBf16, config.kv_heads);
+PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format) {
+  PageLayout layout(format, config.kv_heads);
   for (const LayerKind& kind : config.layers) layout.add_layer(kind.sparse_attention);
   return layout;
 }
@@ -45,7 +45,8 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
       config_(checkpoint.config()),
       limits_(limits),
       weights_(backend, checkpoint, threads, progress),
-      cache_(backend.device(), page_layout(config_), limits.pages, limits.sequences, max_blocks(limits)),
+      cache_(backend.device(), page_layout(config_, limits.cache_format), limits.pages, limits.sequences,
+             max_blocks(limits)),
       decoder_(backend, config_, weights_, cache_, max_rows(limits)),
       head_(backend, config_, weights_.dense().head, limits.candidates, limits.reply_rows),
       prompt_(backend.device(), RowKind::kPrompt, limits.prompt_rows, config_.hidden_width),

@@ -15,13 +15,14 @@ struct ModelLimits {
   int window = 0;
   int pages = 0;
   int candidates = 0;  // only ids below this are sampled
+  CacheFormat cache_format = CacheFormat::kBf16;
 };
 
 // A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
 // caller reserves a row's page before running the row.
 class Model {
  public:
-  static PageLayout page_layout(const ModelConfig& config);
+  static PageLayout page_layout(const ModelConfig& config, CacheFormat format);
   // All but the weights and the pages.
   static uint64_t scratch_bytes(const Backend& backend, const ModelConfig& config, const ModelLimits& limits);
 

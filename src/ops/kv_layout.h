@@ -4,6 +4,7 @@
 // planes, each [kBlockTokens][kHeadWidth]: the keys of each KV head, the values of each KV head, and, if the layer is
 // sparse, the index keys. Positions that have not been written hold anything, NaNs included, and must not reach a sum.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,9 +13,24 @@
 
 namespace sluice {
 
-enum class CacheFormat { kBf16 };
+enum class CacheFormat { kBf16, kFp8, kNvfp4 };
 
-constexpr size_t plane_bytes(CacheFormat /*format*/) { return sizeof(Bf16) * kBlockTokens * kHeadWidth; }
+inline constexpr std::array kCacheFormats{CacheFormat::kBf16, CacheFormat::kFp8, CacheFormat::kNvfp4};
+
+constexpr const char* name_of(CacheFormat format) {
+  return format == CacheFormat::kBf16 ? "bf16" : format == CacheFormat::kFp8 ? "fp8" : "nvfp4";
+}
+
+inline constexpr int kCacheGroup = 16;  // neighbouring values of a head, which in kNvfp4 share a scale
+inline constexpr int kGroupsPerHead = kHeadWidth / kCacheGroup;
+
+constexpr int head_code_bytes(CacheFormat format) {
+  return format == CacheFormat::kBf16 ? 2 * kHeadWidth : format == CacheFormat::kFp8 ? kHeadWidth : kHeadWidth / 2;
+}
+constexpr int head_scale_bytes(CacheFormat format) { return format == CacheFormat::kNvfp4 ? kGroupsPerHead : 0; }
+constexpr size_t plane_bytes(CacheFormat format) {
+  return size_t{kBlockTokens} * (head_code_bytes(format) + head_scale_bytes(format));
+}
 
 // One layer's view of the cache.
 struct KvLayer {

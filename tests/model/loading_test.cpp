@@ -83,7 +83,10 @@ TEST(LoadedSize, OfTheRelease) {
 }
 
 TEST(LoadedSize, OfTheReleasesCache) {
-  EXPECT_EQ(Model::page_layout(open_checkpoint("synthetic:full")->config()).bytes(), 138'240 * kBlockTokens);
+  const ModelConfig full = open_checkpoint("synthetic:full")->config();
+  EXPECT_EQ(Model::page_layout(full, CacheFormat::kBf16).bytes(), 138'240 * kBlockTokens);
+  EXPECT_EQ(Model::page_layout(full, CacheFormat::kFp8).bytes(), 69'120 * kBlockTokens);
+  EXPECT_EQ(Model::page_layout(full, CacheFormat::kNvfp4).bytes(), 38'880 * kBlockTokens);
 }
 
 }  // namespace

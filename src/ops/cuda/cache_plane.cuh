@@ -2,6 +2,7 @@
 
 // How the kernels write and read a plane of the cache (ops/kv_layout.h). This is all that they know of its format.
 
+#include "base/error.h"
 #include "ops/cuda/launch.cuh"
 #include "ops/cuda/ptx.cuh"
 #include "ops/kv_layout.h"
@@ -68,6 +69,8 @@ void with_cache_plane(CacheFormat format, Action action) {
   switch (format) {
     case CacheFormat::kBf16:
       return action(CachePlane<CacheFormat::kBf16>{});
+    default:
+      throw Error("the CUDA kernels have no such cache format");
   }
 }
 
