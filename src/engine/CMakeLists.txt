@@ -1,1 +1,3 @@
-sluice_layer(engine SOURCES engine.cpp scheduler.cpp sequence.cpp start.cpp USES base checkpoint device ops memory model)
+sluice_layer(engine
+  SOURCES engine.cpp guide.cpp mask_threads.cpp scheduler.cpp sequence.cpp start.cpp
+  USES base checkpoint device ops memory model)

@@ -48,6 +48,7 @@ void Engine::check(const GenerationRequest& request) const {
                                      std::pair{"prompt_logprobs", request.prompt_logprobs.value_or(0)}}) {
     require(count >= 0 && count <= kMaxTopLogprobs, field, fmt::format("must be from 0 to {}", kMaxTopLogprobs));
   }
+  check_steering(request.steering, vocabulary());
 }
 
 RequestId Engine::submit(GenerationRequest request, Listener listener) {

@@ -10,12 +10,15 @@
 
 namespace sluice {
 
-// Decides what the model runs next, on one thread and with no clock.
+// Decides what the model runs next, on one thread.
 //
 // Requests start in order of arrival, once there is a slot and pages for their prompt. Each turn runs a few layers of
 // the prompt pass and then one step for every sequence that is replying. When a reply needs a page and none is free,
 // the youngest sequence gives up its own. It later computes them again, its prompt as prompt rows and its reply as
 // reply rows, which gives the bits that it had.
+//
+// Masks are made on other threads while the model runs. A sequence whose mask is late loses its draw and sits out until
+// the mask comes; the others go on.
 class Scheduler {
  public:
   struct Counters {
@@ -23,6 +26,7 @@ class Scheduler {
     int64_t steps_inside_passes = 0;
     int64_t evictions = 0;
     int64_t replayed_rows = 0;
+    int64_t late_masks = 0;
     int most_sequences_in_pass = 0;
     int most_sequences_in_step = 0;
   };
@@ -61,11 +65,17 @@ class Scheduler {
   void begin_pass();
   void advance_pass();
   void finish_pass();
-  void step_replies();
+  // Returns whether there was a row to run.
+  bool step_replies();
+  // `drawers` has, for each row of the batch that was just queued, the sequence that draws from it, or null.
+  std::span<const LogitAdjustment> collect_adjustments(std::span<Sequence* const> drawers);
+  void await_held_up();
   bool make_room(std::list<Running>::iterator needy);
   void release(const Running& running);
 
   Model& model_;
+  MaskThreads mask_threads_;
+  std::vector<LogitAdjustment> adjustments_;
   std::deque<Sequence> waiting_;
   std::list<Running> running_;  // oldest first
   std::vector<int> free_slots_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
+
 namespace sluice {
 namespace {
 
@@ -20,6 +22,21 @@ ScoredToken scored_token(const SampleResult& result) {
 
 Sequence::Sequence(RequestId id, GenerationRequest request, Generator::Listener listener)
     : id_(id), request_(std::move(request)), listener_(std::move(listener)), prompt_size_(size()) {}
+
+void Sequence::start_steering(int candidates, MaskThreads& threads) {
+  if (!guide_ && Guide::is_needed(request_.steering)) guide_.emplace(request_, candidates, threads);
+}
+
+LogitAdjustment Sequence::take_adjustment() {
+  missed_draw_ = mask_pending();
+  if (!guide_ || missed_draw_) return {};
+  try {
+    return guide_->adjustment();
+  } catch (const Error& error) {
+    finish(FinishReason::kError, error.what());
+    return {};
+  }
+}
 
 bool Sequence::wants_prompt_row(int position) const {
   if (position + 1 < prompt_size_) return request_.prompt_logprobs && position >= scored_rows_;
@@ -40,17 +57,18 @@ SampleRequest Sequence::request_for(int position) const {
           .top_count = request_.logprobs.value_or(-1)};
 }
 
-void Sequence::accept(int position, const SampleResult& result) {
-  if (finished_) return;
+bool Sequence::accept(int position, const SampleResult& result) {
+  if (finished_) return true;
   if (result.finite == 0) {
     finish(FinishReason::kError, fmt::format("the model gave non-finite logits after position {}", position));
-    return;
+    return true;
   }
   if (position + 1 < prompt_size_) {
     pending_.prompt_scores.push_back(scored_token(result));
     ++scored_rows_;
-    return;
+    return true;
   }
+  if (missed_draw_) return false;
   request_.prompt.push_back(result.token);
   pending_.tokens.push_back(scored_token(result));
   if (std::ranges::count(request_.stop_tokens, result.token) > 0) {
@@ -58,8 +76,10 @@ void Sequence::accept(int position, const SampleResult& result) {
   } else if (size() - prompt_size_ >= request_.max_tokens) {
     finish(FinishReason::kLength);
   } else {
+    if (guide_) guide_->advance(result.token);
     listener_(std::exchange(pending_, {}));
   }
+  return true;
 }
 
 void Sequence::prompt_done() {

@@ -1,15 +1,20 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "engine/generator.h"
+#include "engine/guide.h"
 #include "ops/sample.h"
 
 namespace sluice {
 
 // A request's tokens so far, and its side of the conversation with its listener.
+//
+// A draw whose mask is not ready in time is thrown away, so that the batch need not wait. The sequence is then held up
+// until the mask comes, and its row is run again, which gives the same bits.
 class Sequence {
  public:
   Sequence(RequestId id, GenerationRequest request, Generator::Listener listener);
@@ -20,12 +25,21 @@ class Sequence {
   int prompt_size() const { return prompt_size_; }
   bool finished() const { return finished_; }
 
+  // Must come before the first draw. Does nothing the second time.
+  void start_steering(int candidates, MaskThreads& threads);
+  bool mask_pending() const { return guide_ && !guide_->ready(); }
+  bool held_up() const { return missed_draw_ && mask_pending(); }
+  // For the draw that is about to be made. Fails the request if its steering has failed.
+  LogitAdjustment take_adjustment();
+
+  // Whether the row at `position` is the one that draws the next token.
+  bool draws_at(int position) const { return position + 1 == size(); }
   // Whether the prompt row at `position` has a result that has not been taken yet.
   bool wants_prompt_row(int position) const;
   // What to ask of the row at `position`: the score of the next prompt token, or a draw.
   SampleRequest request_for(int position) const;
-  // Takes the result of that request.
-  void accept(int position, const SampleResult& result);
+  // Takes the result of that request. Returns false if the row must be run again.
+  bool accept(int position, const SampleResult& result);
   // Ends a request that wanted no reply.
   void prompt_done();
   // Does nothing the second time.
@@ -37,6 +51,8 @@ class Sequence {
   Generator::Listener listener_;
   int prompt_size_;
   int scored_rows_ = 0;
+  std::optional<Guide> guide_;
+  bool missed_draw_ = false;
   GenerationUpdate pending_;
   bool finished_ = false;
 };

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "checkpoint/config.h"
 #include "ops/backend.h"
 
 namespace sluice {
+
+// Gives an adjustment for each row, in the host's memory, or none at all. It is called once the work that makes the
+// logits has been queued, so it can take as long as that work does at no cost.
+using AdjustmentSource = std::function<std::span<const LogitAdjustment>()>;
 
 // From the decoder's last output to tokens: the language-model head and the sampler, both on the device. The head takes
 // every row as a reply row.
@@ -18,14 +23,17 @@ class Head {
   void assign(std::span<const SampleRequest> requests);
   void upload() { requests_.upload(0, count_); }
 
-  // Each queues the work and the copy of its results. The first takes the leading rows of `normed`.
-  void sample(const Bf16* normed);
-  void sample_rows(const Bf16* normed, std::span<const int32_t> rows);
+  // Each queues the work that makes the logits. The first takes the leading rows of `normed`, and can be recorded.
+  void project(const Bf16* normed);
+  void project_rows(const Bf16* normed, std::span<const int32_t> rows);
 
-  // Valid once the device has been waited for.
-  std::span<const SampleResult> results() const { return {results_.host(), count_}; }
+  // Samples those logits, and waits. `source` may be empty. The results last until the next call.
+  std::span<const SampleResult> sample(const AdjustmentSource& source);
 
  private:
+  // Queues one copy of all that the adjustments point to, and returns them as the device has them.
+  const LogitAdjustment* upload_adjustments(std::span<const LogitAdjustment> adjustments);
+
   Backend& backend_;
   Matrix weights_;
   int vocabulary_;
@@ -37,6 +45,7 @@ class Head {
   DeviceArray<float> logits_;
   MirroredArray<SampleRequest> requests_;
   MirroredArray<SampleResult> results_;
+  MirroredArray<std::byte> adjustments_;
 };
 
 }  // namespace sluice

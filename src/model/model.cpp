@@ -54,7 +54,8 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
   backend.reserve(op_limits(config_, limits));
 }
 
-std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests) {
+std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests,
+                                          const AdjustmentSource& adjustments) {
   reply_.assign(runs);
   const int rows = reply_.rows().count;
   if (static_cast<int>(requests.size()) != rows) fail("{} sampling requests for {} rows", requests.size(), rows);
@@ -66,12 +67,11 @@ std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::s
       head_.upload();
       decoder_.embed(reply_);
       for (int layer = 0; layer < static_cast<int>(config_.layers.size()); ++layer) decoder_.run_layer(reply_, layer);
-      head_.sample(reply_.normed());
+      head_.project(reply_.normed());
     });
   }
   replay();
-  backend_.device().synchronize();
-  return head_.results();
+  return head_.sample(adjustments);
 }
 
 void Model::begin_prompt(std::span<const TokenRun> runs) {
@@ -90,13 +90,13 @@ bool Model::advance_prompt(int layers) {
 }
 
 std::span<const SampleResult> Model::sample_prompt(std::span<const int32_t> rows,
-                                                   std::span<const SampleRequest> requests) {
+                                                   std::span<const SampleRequest> requests,
+                                                   const AdjustmentSource& adjustments) {
   if (requests.size() != rows.size()) fail("{} sampling requests for {} rows", requests.size(), rows.size());
   head_.assign(requests);
   head_.upload();
-  head_.sample_rows(prompt_.normed(), rows);
-  backend_.device().synchronize();
-  return head_.results();
+  head_.project_rows(prompt_.normed(), rows);
+  return head_.sample(adjustments);
 }
 
 }  // namespace sluice

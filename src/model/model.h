@@ -33,17 +33,20 @@ class Model {
   const ModelLimits& limits() const { return limits_; }
   KvCache& cache() { return cache_; }
 
-  // Runs reply rows through the whole model, with a request for each, and waits. A step of each size is recorded once
-  // and then replayed. The results last until the next call that samples.
-  std::span<const SampleResult> step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests);
+  // Runs reply rows through the whole model, with a request for each, and waits. A step of each size is recorded once,
+  // up to its logits, and then replayed. The results last until the next call that samples.
+  std::span<const SampleResult> step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests,
+                                     const AdjustmentSource& adjustments = {});
 
   void begin_prompt(std::span<const TokenRun> runs);
   // Queues up to `layers` more layers. After the last it waits, and returns true.
   bool advance_prompt(int layers);
-  // Waits for what was queued, so that the pass's pages may be released.
-  void abandon_prompt() { backend_.device().synchronize(); }
   // Samples some rows of the finished pass.
-  std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests);
+  std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests,
+                                              const AdjustmentSource& adjustments = {});
+
+  // Waits for what was queued. The pages of an unfinished pass may then be released.
+  void wait() { backend_.device().synchronize(); }
 
  private:
   Backend& backend_;

@@ -7,6 +7,8 @@
 //   top-p   of those, the first, and each whose predecessors' token_mass adds up to less than top_p times theirs in
 //   all; min-p   of those, each whose relative_probability is at least min_p.
 // The kept token with the highest perturbed_logit wins, the lower id on a tie. That is an exact draw (Gumbel-max).
+//
+// A row with an adjustment is drawn from its adjusted_logit values. Scores and ranks are always of the logits as given.
 
 #include <array>
 #include <cmath>
@@ -14,6 +16,7 @@
 
 #include "base/architecture.h"
 #include "ops/exact_math.h"
+#include "ops/logit_adjustment.h"
 
 namespace sluice {
 
@@ -43,9 +46,10 @@ struct SampleArgs {
   const float* logits = nullptr;  // [rows][logit_stride], starting with [vocabulary]
   int logit_stride = 0;           // a multiple of kWidthMultiple
   int vocabulary = 0;
-  int candidates = 0;                       // only ids below this are drawn or listed
-  const SampleRequest* requests = nullptr;  // [rows]
-  SampleResult* results = nullptr;          // [rows]
+  int candidates = 0;                            // only ids below this are drawn or listed
+  const SampleRequest* requests = nullptr;       // [rows]
+  SampleResult* results = nullptr;               // [rows]
+  const LogitAdjustment* adjustments = nullptr;  // [rows], or null for none
 };
 
 SLUICE_HOST_DEVICE uint64_t noise_key(uint64_t seed, int32_t position, TokenId token) {

@@ -1,75 +1,13 @@
 #include "engine/scheduler.h"
 
-#include <deque>
 #include <random>
 
-#include "model/model_fixture.h"
+#include "engine/scheduler_fixture.h"
 
 namespace sluice {
 namespace {
 
-// All that a listener was told.
-struct Transcript {
-  Fingerprint prompt;
-  Fingerprint reply;
-  std::vector<FinishReason> endings;
-  std::string error;
-
-  bool operator==(const Transcript&) const = default;
-};
-
-GenerationRequest request(int prompt_tokens, int max_tokens, uint64_t seed) {
-  return {.prompt = random_tokens(prompt_tokens, seed, 499),
-          .sampling = {.top_k = seed % 3 == 0 ? 40 : 0, .top_p = 0.9F, .seed = seed},
-          .max_tokens = max_tokens,
-          .logprobs = 2};
-}
-
-class Scheduling : public BackendTest {
- protected:
-  void start(int prompt_rows, int sequences, int pages) {
-    scheduler_.reset();
-    model_.reset();
-    const ModelLimits limits{prompt_rows, 8, sequences, 640, pages, 499};
-    model_ = std::make_unique<Model>(backend(), checkpoint_, limits, 2, Progress{});
-    scheduler_ = std::make_unique<Scheduler>(*model_);
-  }
-
-  // The request's id is the number of those before it.
-  const Transcript& add(GenerationRequest request) {
-    Transcript& transcript = transcripts_.emplace_back();
-    scheduler_->add({transcripts_.size() - 1, std::move(request), [&transcript](const GenerationUpdate& update) {
-                       for (const ScoredToken& scored : update.prompt_scores) {
-                         transcript.prompt.emplace_back(scored.token.id, float_bits(scored.token.logprob));
-                       }
-                       for (const ScoredToken& scored : update.tokens) {
-                         transcript.reply.emplace_back(scored.token.id, float_bits(scored.token.logprob));
-                       }
-                       if (update.finish) transcript.endings.push_back(*update.finish);
-                       transcript.error += update.error;
-                     }});
-    return transcript;
-  }
-
-  void drain() {
-    for (int turn = 0; !scheduler_->idle(); ++turn) {
-      ASSERT_LT(turn, 20000) << "no progress";
-      scheduler_->take_turn();
-    }
-    EXPECT_EQ(model_->cache().free_pages(), model_->limits().pages);
-  }
-
-  Transcript alone(const GenerationRequest& request) {
-    const Transcript& transcript = add(request);
-    drain();
-    return transcript;
-  }
-
-  EditedCheckpoint checkpoint_{small_spec()};
-  std::unique_ptr<Model> model_;
-  std::unique_ptr<Scheduler> scheduler_;
-  std::deque<Transcript> transcripts_;
-};
+class Scheduling : public SchedulerFixture {};
 
 TEST_P(Scheduling, RandomArrivalsCancellationsAndEvictionsChangeNoBit) {
   std::mt19937 random(7);
@@ -173,6 +111,34 @@ TEST_P(Scheduling, APromptCanBeScoredWithNoReply) {
     EXPECT_EQ(got.prompt[index].first, scoring.prompt[index + 1]);
   EXPECT_TRUE(got.reply.empty());
   EXPECT_EQ(got.endings, std::vector{FinishReason::kLength});
+}
+
+TEST_P(Scheduling, TwelveThousandTokensAreScoredBesideSixteenStreams) {
+  start(512, 17, 128, 12032);
+  std::vector<GenerationRequest> streams;
+  std::vector<Transcript> expected;
+  for (uint64_t seed = 0; seed < 16; ++seed) {
+    streams.push_back(request(5, 48, seed));
+    streams.back().logprobs = kMaxTopLogprobs;
+    expected.push_back(alone(streams.back()));
+  }
+  GenerationRequest scoring = request(600, 1, 99);
+  scoring.prompt_logprobs = kMaxTopLogprobs;
+  const Fingerprint opening = alone(scoring).prompt;
+  scoring.prompt = random_tokens(12000, 99, 499);
+
+  const size_t first_id = transcripts_.size();
+  for (const GenerationRequest& stream : streams) add(stream);
+  const Transcript& scored = add(scoring);
+  drain();
+  for (size_t index = 0; index < streams.size(); ++index)
+    EXPECT_TRUE(transcripts_[first_id + index] == expected[index]);
+  EXPECT_EQ(scored.endings, std::vector{FinishReason::kLength});
+  ASSERT_EQ(scored.prompt.size(), 11999);
+  EXPECT_TRUE(std::equal(opening.begin(), opening.end(), scored.prompt.begin()));
+  EXPECT_EQ(scored.top_scores, 11999 * kMaxTopLogprobs + 2);
+  EXPECT_GE(scheduler_->counters().most_sequences_in_step, 16);
+  EXPECT_GT(scheduler_->counters().steps_inside_passes, 16);
 }
 
 SLUICE_ON_EACH_BACKEND(Scheduling);

@@ -100,13 +100,24 @@ void SampleProblem::share_logits(std::span<const float> values) {
 
 std::vector<SampleResult> SampleProblem::sample(const Batch& batch) {
   Call call(device(), batch);
+  const auto place = [&](const char* name, const auto& values) {
+    return values.empty() ? nullptr : call.constant(name, values);
+  };
+  std::vector<LogitAdjustment> placed;
+  for (const int row : batch.rows) {
+    if (adjustments.empty()) break;
+    const RowAdjustment& own = adjustments[row];
+    placed.push_back({place("allowed", own.allowed), place("repeated", own.repeated), place("edits", own.edits),
+                      static_cast<int32_t>(own.edits.size()), own.repetition_penalty});
+  }
   const SampleArgs args{.rows = batch.size(),
                         .logits = call.input("logits", logits),
                         .logit_stride = logits.width,
                         .vocabulary = vocabulary,
                         .candidates = candidates,
                         .requests = call.input("requests", requests),
-                        .results = call.output<SampleResult>("results", 1)};
+                        .results = call.output<SampleResult>("results", 1),
+                        .adjustments = place("adjustments", placed)};
   call.run([&] { backend().sample(args); });
   return call.read(args.results, 1).values;
 }

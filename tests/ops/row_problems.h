@@ -47,6 +47,14 @@ class RouteProblem : public Problem {
   float scale = 2;
 };
 
+// A LogitAdjustment that owns its arrays. An empty one stands for null.
+struct RowAdjustment {
+  std::vector<uint32_t> allowed;
+  std::vector<uint32_t> repeated;
+  std::vector<TokenEdit> edits;
+  float repetition_penalty = 1;
+};
+
 class SampleProblem : public Problem {
  public:
   SampleProblem(Backend& backend, int rows, int vocabulary_size);
@@ -62,6 +70,7 @@ class SampleProblem : public Problem {
   int candidates;
   Table<float> logits;  // NaN past the vocabulary
   Table<SampleRequest> requests;
+  std::vector<RowAdjustment> adjustments;  // one for each row, or none
 };
 
 }  // namespace sluice

@@ -150,6 +150,42 @@ void favour(SampleRequest& request, int token, int rivals) {
   }
 }
 
+// Rows take turns at having a wide mask, a narrow one or none, a repetition penalty, and edits.
+RowAdjustment random_adjustment(int row, int candidates) {
+  Random random(row);
+  const auto random_set = [&](int draws) {
+    std::vector<uint32_t> set(token_set_words(candidates));
+    for (int draw = 0; draw < draws; ++draw) add_token(set.data(), random.below(candidates));
+    return set;
+  };
+  RowAdjustment adjustment;
+  if (row % 4 > 0) adjustment.allowed = random_set(std::array{1, 9, candidates}[row % 4 - 1]);
+  if (row / 4 % 2 == 1) {
+    adjustment.repeated = random_set(candidates);
+    adjustment.repetition_penalty = row % 3 == 0 ? 0.6F : 1.7F;
+  }
+  for (TokenId token = 0; token < candidates && row / 8 % 2 == 1; token += 1 + random.below(6)) {
+    adjustment.edits.push_back({token, 3 * random.bell(), 2 * random.bell()});
+  }
+  return adjustment;
+}
+
+std::vector<float> adjusted_in_fp64(std::span<const float> logits, const RowAdjustment& adjustment) {
+  const auto holds = [](const std::vector<uint32_t>& set, size_t token) {
+    return (set[token / 32] >> token % 32) % 2 == 1;
+  };
+  std::vector<double> values(logits.begin(), logits.end());
+  for (const TokenEdit& edit : adjustment.edits) values[edit.token] += edit.bias;
+  for (size_t token = 0; token < values.size(); ++token) {
+    if (!adjustment.repeated.empty() && holds(adjustment.repeated, token)) {
+      values[token] *= std::pow<double>(adjustment.repetition_penalty, values[token] > 0 ? -1 : 1);
+    }
+    if (!adjustment.allowed.empty() && !holds(adjustment.allowed, token)) values[token] = -INFINITY;
+  }
+  for (const TokenEdit& edit : adjustment.edits) values[edit.token] -= edit.penalty;
+  return {values.begin(), values.end()};
+}
+
 class Sample : public BackendTest {
  protected:
   // A row's seed favours the last token kept, or the first one cut, or neither. Every `step`th such row is tried.
@@ -176,6 +212,25 @@ class Sample : public BackendTest {
                              return with_request(problem.requests[row][0],
                                                  sorted.fault(problem.requests[row][0], got[row]));
                            }))
+        << "vocabulary of " << vocabulary;
+  }
+
+  void check_adjustments(int rows, int vocabulary) {
+    SampleProblem problem(backend(), rows, vocabulary);
+    problem.candidates = vocabulary - 3;
+    for (int row = 0; row < rows; ++row) problem.adjustments.push_back(random_adjustment(row, problem.candidates));
+    const std::vector<SampleResult> got = problem.sample(problem.all_rows());
+    EXPECT_TRUE(none_wrong(
+        rows,
+        [&](int row) {
+          SampleRequest draw = problem.requests[row][0];
+          const SampleRequest score{.forced_token = got[row].token, .top_count = std::exchange(draw.top_count, -1)};
+          const std::vector<float> adjusted =
+              adjusted_in_fp64(problem.logits[row].first(problem.candidates), problem.adjustments[row]);
+          return with_request(
+              draw, SortedLogits(adjusted, problem.candidates).fault(draw, {got[row].finite, got[row].token}) +
+                        SortedLogits(problem.logits[row].first(vocabulary), problem.candidates).fault(score, got[row]));
+        }))
         << "vocabulary of " << vocabulary;
   }
 
@@ -299,6 +354,30 @@ TEST_P(Sample, OnlyRowsThatAreNotFiniteAreFlagged) {
     for (const SampleResult& result : problem.sample(problem.all_rows())) finite.push_back(result.finite);
     EXPECT_EQ(finite, (std::vector{0, 1, 0, 0, 0, 1, 0, 1})) << "vocabulary of " << vocabulary;
   }
+}
+
+TEST_P(Sample, AdjustmentsSteerTheDrawAndLeaveTheScores) {
+  check_adjustments(240, 50);
+  check_adjustments(240, 2051);
+  check_adjustments(16, kModelVocabulary);
+}
+
+TEST_P(Sample, SanitizeAdjustments) { check_adjustments(16, 1030); }
+
+TEST_P(Sample, ExtremeAdjustmentsStillDrawAnAllowedToken) {
+  SampleProblem problem(backend(), 60, 64);
+  for (int row = 0; row < 60; ++row) {
+    problem.adjustments.push_back({.allowed = {0, 0b110},
+                                   .repeated = {~0U, ~0U},
+                                   .edits = {{0, 3e38F}, {33, -3e38F}, {34, row % 4 < 2 ? -3e38F : 3e38F}},
+                                   .repetition_penalty = row < 30 ? 1e-38F : 1e38F});
+    if (row % 7 == 0) problem.requests[row][0].temperature = 3e38F;
+  }
+  problem.logits[59][5] = NAN;
+  std::vector<SampleResult> got = problem.sample(problem.all_rows());
+  EXPECT_EQ(got.back().finite, 0) << "a mask must not hide a fault of the model";
+  got.pop_back();
+  for (const SampleResult& result : got) EXPECT_TRUE(result.token == 33 || result.token == 34) << result.token;
 }
 
 SLUICE_ON_EACH_BACKEND(Sample);

@@ -19,11 +19,13 @@ struct SamplerArrays {
   SamplerArrays(Scratch& scratch, int64_t tasks, int vocabulary)
       : stride(round_up(vocabulary, kLanes)),
         keys(scratch.take<uint64_t>(tasks * stride)),
-        probabilities(scratch.take<float>(tasks * stride)) {}
+        probabilities(scratch.take<float>(tasks * stride)),
+        adjusted(scratch.take<float>(tasks * stride)) {}
 
   int stride;
   uint64_t* keys;
   float* probabilities;
+  float* adjusted;
 };
 
 // The last key, from the highest down, for which keeps(the weight of those before it) holds. It must hold for the
@@ -60,14 +62,16 @@ double noise_bound(uint64_t key) { return 0.7 * (std::countl_one(key) + 1); }
 
 class RowSampler {
  public:
-  RowSampler(const Kernels& kernels, const SampleArgs& args, int64_t row, uint64_t* keys, float* probabilities)
+  RowSampler(const Kernels& kernels, const SampleArgs& args, int64_t row, const SamplerArrays& arrays, int64_t task)
       : kernels_(kernels),
         request_(args.requests[row]),
+        adjustment_(args.adjustments == nullptr ? LogitAdjustment{} : args.adjustments[row]),
         logits_(row_of(args.logits, row, args.logit_stride)),
         vocabulary_(args.vocabulary),
         candidates_(args.candidates),
-        keys_(keys),
-        probabilities_(probabilities) {}
+        keys_(row_of(arrays.keys, task, arrays.stride)),
+        probabilities_(row_of(arrays.probabilities, task, arrays.stride)),
+        adjusted_(row_of(arrays.adjusted, task, arrays.stride)) {}
 
   SampleResult run() const {
     const float largest = kernels_.largest_logit(logits_, vocabulary_);
@@ -109,7 +113,20 @@ class RowSampler {
   static uint64_t probability_mass(float probability) { return static_cast<int64_t>(probability * 0x1p40F); }
 
   TokenId draw() const {
-    const float best = kernels_.largest_logit(logits_, candidates_);
+    if (!adjustment_.changes_anything()) return draw_below(kernels_.largest_logit(logits_, candidates_));
+    for (TokenId token = 0; token < candidates_; ++token) {
+      adjusted_[token] = adjusted_logit(adjustment_, logits_[token], {token});
+    }
+    for (const TokenEdit& edit : std::span(adjustment_.edits, adjustment_.edit_count)) {
+      adjusted_[edit.token] = adjusted_logit(adjustment_, logits_[edit.token], edit);
+    }
+    RowSampler steered = *this;
+    steered.logits_ = adjusted_;
+    return steered.draw_below(*std::max_element(adjusted_, adjusted_ + candidates_));
+  }
+
+  // `best` is the first candidate's logit.
+  TokenId draw_below(float best) const {
     auto winner = static_cast<TokenId>(std::find(logits_, logits_ + candidates_, best) - logits_);
     if (request_.temperature == 0) return winner;
 
@@ -162,11 +179,13 @@ class RowSampler {
 
   const Kernels& kernels_;
   SampleRequest request_;
+  LogitAdjustment adjustment_;
   const float* logits_;
   int vocabulary_;
   int candidates_;
   uint64_t* keys_;
   float* probabilities_;
+  float* adjusted_;
 };
 
 }  // namespace
@@ -180,10 +199,8 @@ void sample(const Workspace& work, const SampleArgs& args) {
   Scratch scratch(work.memory);
   const SamplerArrays arrays(scratch, tasks, args.vocabulary);
   work.for_each(tasks, [&](int64_t task, int /*thread*/) {
-    uint64_t* keys = row_of(arrays.keys, task, arrays.stride);
-    float* probabilities = row_of(arrays.probabilities, task, arrays.stride);
     for (int64_t row = task; row < args.rows; row += tasks) {
-      args.results[row] = RowSampler(work.kernels, args, row, keys, probabilities).run();
+      args.results[row] = RowSampler(work.kernels, args, row, arrays, task).run();
     }
   });
 }

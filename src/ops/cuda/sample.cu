@@ -1,6 +1,7 @@
 // The sampler, with no sort. The kept tokens are a prefix of the candidates' order, so the draw is the best perturbed
 // logit that proves to be in it. Two kernels spread over the vocabulary find the best of all and weigh what comes
 // before it. Usually that settles it; if not, a third, with a block for each row, narrows the prefix and draws again.
+// The first kernel also writes out the adjusted logits of the rows that have any, for the other two to draw from.
 
 #include "ops/cuda/reduce.cuh"
 
@@ -50,12 +51,14 @@ struct Lead {
 struct Scratch {
   Scratch(Cutter& cutter, size_t rows, int vocabulary)
       : chunks(ceil_div(vocabulary, kChunkTokens)),
+        adjusted(cutter.take<float>(rows * chunks * kChunkTokens)),
         perturbed(cutter.take<double>(rows * vocabulary)),
         leaders(cutter.take<Leaders>(rows * chunks)),
         masses(cutter.take<Masses>(rows * chunks)),
         exponentials(cutter.take<float>(rows * chunks)) {}
 
   int chunks;
+  float* adjusted;
   double* perturbed;
   Leaders* leaders;
   Masses* masses;
@@ -68,12 +71,22 @@ struct Row {
       : request(args.requests[row]),
         candidates(args.candidates),
         logits(args.logits + row * args.logit_stride),
+        adjusted(args.adjustments != nullptr && args.adjustments[row].changes_anything()
+                     ? scratch.adjusted + row * scratch.chunks * kChunkTokens
+                     : nullptr),
         perturbed(scratch.perturbed + row * args.vocabulary),
         leaders(scratch.leaders + row * scratch.chunks),
         masses(scratch.masses + row * scratch.chunks),
         exponentials(scratch.exponentials + row * scratch.chunks) {}
 
   __device__ __forceinline__ bool draws() const { return request.forced_token < 0 && request.temperature > 0; }
+
+  // The row as the draw sees it. Only its candidates may be read.
+  __device__ __forceinline__ Row steered() const {
+    Row row = *this;
+    if (adjusted != nullptr) row.logits = adjusted;
+    return row;
+  }
 
   // The whole block calls visit(logit, id) for the tokens in [first, end), where `first` is a multiple of 4.
   template <typename Visit>
@@ -107,6 +120,7 @@ struct Row {
   SampleRequest request;
   int candidates;
   const float* logits;
+  float* adjusted;  // null if the row has no adjustment
   double* perturbed;
   Leaders* leaders;
   Masses* masses;
@@ -120,6 +134,22 @@ __device__ __forceinline__ T reduce_chunks(const T* values, int chunks, Combine 
   return block_reduce(result, combine, neutral);
 }
 
+__device__ __forceinline__ TokenEdit edit_for(const LogitAdjustment& adjustment, TokenId token) {
+  int first = 0;
+  int end = adjustment.edit_count;
+  while (first < end) {
+    const int middle = (first + end) / 2;
+    const TokenId found = adjustment.edits[middle].token;
+    if (found == token) return adjustment.edits[middle];
+    if (found < token) {
+      first = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return {token, 0, 0};
+}
+
 __global__ void __launch_bounds__(kChunkThreads) find_leaders_kernel(SampleArgs args, Scratch scratch) {
   await_inputs();
   const Row row(args, scratch, blockIdx.y);
@@ -128,6 +158,11 @@ __global__ void __launch_bounds__(kChunkThreads) find_leaders_kernel(SampleArgs 
   row.for_each(first, min(first + kChunkTokens, args.vocabulary), [&](float logit, int id) {
     own.largest = fmaxf(own.largest, isfinite(logit) ? logit : INFINITY);
     if (id >= args.candidates) return;
+    if (row.adjusted != nullptr) {
+      const LogitAdjustment adjustment = args.adjustments[blockIdx.y];
+      logit = adjusted_logit(adjustment, logit, edit_for(adjustment, id));
+      row.adjusted[id] = logit;
+    }
     const uint64_t key = ranking_key(logit, id);
     own.best_key = Larger{}(own.best_key, key);
     if (!row.draws()) return;
@@ -147,8 +182,8 @@ __global__ void __launch_bounds__(kChunkThreads) weigh_kernel(SampleArgs args, S
   const Leaders leaders = reduce_chunks(row.leaders, scratch.chunks, Lead{}, no_leaders());
   const int first = blockIdx.x * kChunkTokens;
   if (needs_masses) {
-    const Masses masses = row.weigh(first, min(first + kChunkTokens, args.candidates), ranked_score(leaders.best_key),
-                                    leaders.draw.key, 0);
+    const Masses masses = row.steered().weigh(first, min(first + kChunkTokens, args.candidates),
+                                              ranked_score(leaders.best_key), leaders.draw.key, 0);
     if (threadIdx.x == 0) row.masses[blockIdx.x] = masses;
   }
   if (row.request.top_count >= 0) {
@@ -251,7 +286,8 @@ __global__ void __launch_bounds__(kRowThreads) finish_kernel(SampleArgs args, Sc
   if (!isfinite(leaders.largest)) return;
 
   TokenId token = row.request.forced_token;
-  if (token < 0) token = ranked_index(row.draws() ? draw_key(row, leaders, scratch.chunks) : leaders.best_key);
+  if (token < 0)
+    token = ranked_index(row.draws() ? draw_key(row.steered(), leaders, scratch.chunks) : leaders.best_key);
   if (threadIdx.x == 0) {
     result.finite = 1;
     result.token = token;

@@ -1,0 +1,57 @@
+#include "engine/mask_threads.h"
+
+#include <system_error>
+#include <utility>
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxThreads = 64;
+
+}  // namespace
+
+MaskThreads::~MaskThreads() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  posted_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void MaskThreads::post(std::function<void()> job) {
+  std::unique_lock lock(mutex_);
+  if (busy_ + jobs_.size() >= threads_.size() && threads_.size() < kMaxThreads) {
+    try {
+      threads_.emplace_back([this] { serve(); });
+    } catch (const std::system_error&) {
+      if (threads_.empty()) return job();  // the system allows no more threads
+    }
+  }
+  jobs_.push_back(std::move(job));
+  lock.unlock();
+  posted_.notify_one();
+}
+
+bool MaskThreads::wait(const std::function<bool()>& done, std::chrono::microseconds limit) {
+  std::unique_lock lock(mutex_);
+  return finished_.wait_for(lock, limit, done);
+}
+
+void MaskThreads::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    posted_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
+    if (stopping_) return;
+    std::function<void()> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    ++busy_;
+    lock.unlock();
+    std::exchange(job, nullptr)();
+    lock.lock();
+    --busy_;
+    finished_.notify_all();
+  }
+}
+
+}  // namespace sluice
