@@ -35,6 +35,8 @@ TEST_WHEELS = [
 # scikit-build-core is there because pip asks a source package's build back end for its name before it saves it.
 # The last three are what that needs on Python 3.10.
 INSTALLER_WHEELS = ["py-rattler==0.30.0", "scikit-build-core", "exceptiongroup", "tomli==2.0.2", "typing-extensions"]
+# XGrammar's back end needs this as well. The other two are for Python 3.10.
+VERSIONING_WHEELS = ["setuptools-scm", "tomli==2.0.2", "typing-extensions"]
 
 CONDA = {
     # Only the headers of these are used, so one build serves every processor.
@@ -49,6 +51,7 @@ CONDA = {
 # Name: the Python version, the processors, the requirements.
 PIP = {
     "installer": ("3.10", ["x86_64", "aarch64"], INSTALLER_WHEELS),
+    "versioning": ("3.10", ["x86_64", "aarch64"], VERSIONING_WHEELS),
     "test-x86_64": (TEST_PYTHON, ["x86_64"], TEST_WHEELS),
     "test-aarch64": (TEST_PYTHON, ["aarch64"], [*TEST_WHEELS, "torch==2.9.1"]),
 }
