@@ -5,7 +5,9 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "api/errors.h"
 
@@ -18,18 +20,21 @@ using Wake = std::function<void()>;
 struct AnswerPart {
   std::string bytes;
   bool last = false;
-  int status = 200;  // of an answer that is not streamed
+  std::optional<ApiError> error;  // ends an answer that is not streamed; the transport writes it in the route's shape
 };
 
-// One request's answer: server-sent events, or a JSON body that comes whole in the last part. Destroying it cancels its
+// One request's answer: server-sent events, or a body that comes whole in the last part. Destroying it cancels its
 // work. One thread at a time may use it.
 class Answer {
  public:
   virtual ~Answer() = default;
 
   virtual bool streamed() const = 0;
+  virtual std::string_view content_type() const { return "application/json"; }  // unless it is streamed
   // What is ready now, which may be nothing. It never waits.
   virtual AnswerPart take() = 0;
+  // For a stream that has been silent for too long: something that says nothing.
+  virtual std::string ping() { return {}; }
   // Gives the last part at once, which reports this error.
   virtual AnswerPart fail(const ApiError& error) = 0;
   // For the log: counts and causes, never the client's text.
@@ -37,6 +42,7 @@ class Answer {
 };
 
 std::unique_ptr<Answer> json_answer(std::string body);
+std::unique_ptr<Answer> text_answer(std::string body, std::string content_type);
 std::unique_ptr<Answer> error_answer(const ApiError& error);
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 
 #include "api/chat_message.h"
 #include "api/endpoints.h"
+#include "api/jobs.h"
 #include "api/openai_conversation.h"
 #include "api/openai_format.h"
 #include "api/wire.h"
@@ -14,23 +15,26 @@ namespace {
 
 class ChatFormat final : public OpenAiFormat {
  public:
-  ChatFormat(const ServedModel& model, const OutputOptions& options, const std::vector<TokenId>& prompt)
-      : OpenAiFormat({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, options) {
-    if (options.token_ids) prompt_ = prompt;
+  ChatFormat(const ServedModel& model, const OutputOptions& options, const ReasoningStyle& style,
+             const std::vector<Job>& jobs)
+      : OpenAiFormat({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, options),
+        opened_(jobs.size()),
+        writers_(jobs.size(), MessageWriter(style)) {
+    if (options.token_ids) prompt_ = jobs.front().request.prompt;
   }
 
   std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
-    const ReplyDelta& reply = replies.front();
-    Json choice = new_choice(0, reply.ending);
-    choice["message"] = whole_message(reply.events);
-    describe_tokens(reply.tokens, choice);
-
     Json body = new_body(usage);
     if (options().token_ids) body["prompt_token_ids"] = prompt_;
-    body["choices"].push_back(std::move(choice));
+    for (size_t job = 0; job < replies.size(); ++job) {
+      Json choice = new_choice(job, replies[job].ending);
+      choice["message"] = writers_[job].whole(replies[job].events);
+      describe_tokens(replies[job].tokens, choice);
+      body["choices"].push_back(std::move(choice));
+    }
     std::string text = to_text(body);
     if (const std::optional<int> alternatives = options().prompt_logprobs) {
-      append_member(text, "prompt_logprobs", prompt_logprobs(reply.prompt_scores, *alternatives));
+      append_member(text, "prompt_logprobs", prompt_logprobs(replies.front().prompt_scores, *alternatives));
     }
     return text;
   }
@@ -43,15 +47,16 @@ class ChatFormat final : public OpenAiFormat {
       events += to_event(chunk);
     };
 
-    if (!std::exchange(opened_, true)) {
+    if (!opened_[job]) {
+      opened_[job] = true;
       Json chunk = new_chunk(usage);
-      if (options().token_ids) chunk["prompt_token_ids"] = prompt_;
+      if (!prompt_.empty()) chunk["prompt_token_ids"] = std::exchange(prompt_, {});
       send(std::move(chunk), new_choice(job, {}), {{"role", "assistant"}, {"content", ""}});
     }
 
     // The tokens ride on the first chunk, which is an empty one if they brought no text.
     const bool has_token_details = !delta.tokens.empty() && (options().logprobs || options().token_ids);
-    std::vector<Json> changes = deltas_.push(delta.events, delta.ending.has_value());
+    std::vector<Json> changes = writers_[job].deltas(delta.events, delta.ending.has_value());
     if (changes.empty() && has_token_details) changes.push_back(Json::object());
     for (size_t index = 0; index < changes.size(); ++index) {
       Json choice = new_choice(job, {});
@@ -85,8 +90,8 @@ class ChatFormat final : public OpenAiFormat {
   }
 
   std::vector<TokenId> prompt_;
-  bool opened_ = false;
-  MessageDeltas deltas_;
+  std::vector<bool> opened_;
+  std::vector<MessageWriter> writers_;
 };
 
 std::optional<int> read_logprobs(const Field& body) {
@@ -97,28 +102,39 @@ std::optional<int> read_logprobs(const Field& body) {
   return std::nullopt;
 }
 
+ReplyOptions read_options(const Field& body, const ServedModel& model) {
+  ReplyOptions options = read_common_options(body, model);
+  options.logprobs = read_logprobs(body);
+  for (const std::string_view key : {"max_tokens", "max_completion_tokens"}) {  // the newer name wins
+    if (const Field field = body[key]) options.max_tokens = read_max_tokens(field, 1, model);
+  }
+  options.kept_prompt_tokens = read_kept_prompt_tokens(body, options.max_tokens, model);
+  if (!allows_tool_calls(body)) options.rules.tool_choice = ToolChoice::kNone;
+  return options;
+}
+
+std::vector<Job> read_jobs(const Field& body, const ReplyOptions& options, const ServedModel& model) {
+  const Field ids = body["input_ids"];
+  if (!ids) return chat_jobs(read_conversation(body), options, model);
+  return chat_jobs(ids.token_ids(model.generator.vocabulary()), read_tools(body), options, model, ids.path());
+}
+
 }  // namespace
 
 std::unique_ptr<Answer> create_chat_completion(const ApiRequest& request) {
   const ServedModel& model = request.model;
   const Field body = read_body(request.body, model);
-  CommonOptions options = read_common_options(body, model);
-  options.output.logprobs = read_logprobs(body);
-  options.max_tokens = model.generator.window();
-  for (const std::string_view key : {"max_tokens", "max_completion_tokens"}) {  // the newer name wins
-    if (const Field field = body[key]) options.max_tokens = read_max_tokens(field, 1, model);
-  }
+  const ReplyOptions options = read_options(body, model);
+  const OutputOptions output = read_output_options(body, options);
+  const ReasoningStyle style = read_reasoning_style(body);
 
-  const Conversation conversation = read_conversation(body);
-  GenerationRequest generation =
-      make_request(model.chat_template.encode(conversation, model.tokenizer), body["messages"], options, model);
-  auto format = std::make_unique<ChatFormat>(model, options.output, generation.prompt);
-  ReplyParser parser = ReplyParser::for_chat(model.tokenizer, generation.prompt, options.stop_strings,
-                                             {ToolSchemas(conversation.tools), allows_tool_calls(body)});
-  std::vector<Job> jobs;
-  jobs.push_back({std::move(generation), std::move(parser)});
+  std::vector<Job> jobs = read_jobs(body, options, model);
+  for (Job& job : jobs) {
+    if (job.repeats_prompt) job.request.prompt_logprobs.reset();  // the reply gives them once
+  }
   check_prompt_scores(jobs, body["prompt_logprobs"]);
-  return generate(model.generator, std::move(jobs), std::move(format), options.output.delivery, request.wake);
+  auto format = std::make_unique<ChatFormat>(model, output, style, jobs);
+  return generate(request, std::move(jobs), std::move(format), output.delivery);
 }
 
 }  // namespace sluice

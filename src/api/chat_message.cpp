@@ -1,11 +1,9 @@
 #include "api/chat_message.h"
 
-#include <fmt/format.h>
-
 #include <string>
 #include <utility>
 
-#include "api/openai_request.h"
+#include "api/ids.h"
 #include "api/wire.h"
 
 namespace sluice {
@@ -13,14 +11,9 @@ namespace {
 
 using Kind = ReplyEvent::Kind;
 
-// Clients disagree about the field's name, so reasoning goes under both.
-Json reasoning_fields(const Json& text) { return {{"reasoning_content", text}, {"reasoning", text}}; }
-
 // The markup has no ids. These are random, because clients key results by them across a whole conversation.
 Json new_call(const std::string& name, const std::string& arguments) {
-  return {{"id", fmt::format("call_{:016x}{:016x}", random_bits(), random_bits())},
-          {"type", "function"},
-          {"function", {{"name", name}, {"arguments", arguments}}}};
+  return {{"id", random_id("call_")}, {"type", "function"}, {"function", {{"name", name}, {"arguments", arguments}}}};
 }
 
 Json call_delta(int index, Json call) {
@@ -30,12 +23,58 @@ Json call_delta(int index, Json call) {
 
 }  // namespace
 
-Json whole_message(std::span<const ReplyEvent> events) {
+ReasoningStyle read_reasoning_style(const Field& body) {
+  ReasoningStyle style{.hidden = !body["include_reasoning"].flag(true),
+                       .details = body["reasoning_split"].flag(),
+                       .at_once = !body["stream_reasoning"].flag(true)};
+  if (body["reasoning"]["exclude"].flag()) style.hidden = true;
+  if (!body["separate_reasoning"].flag(true)) style.frame = kMarkerFrame;
+  if (!body["reasoning_split"].flag(true)) style.frame = kHostedFrame;
+  return style;
+}
+
+std::vector<ReplyEvent> MessageWriter::styled(std::span<const ReplyEvent> events, bool last) {
+  const ReasoningFrame frame = style_.frame.value_or(ReasoningFrame{});
+  const Kind reasoning_kind = style_.frame ? Kind::kContent : Kind::kReasoning;
+  std::vector<ReplyEvent> styled;
+  const auto release = [&] { emit(reasoning_kind, std::exchange(held_reasoning_, {}), styled); };
+  const auto end_reasoning = [&] {
+    if (std::exchange(reasoning_, false)) held_reasoning_ += frame.close;
+    release();
+  };
+  for (const ReplyEvent& event : events) {
+    if (event.kind != Kind::kReasoning) {
+      end_reasoning();
+      emit(event.kind, event.text, styled);
+    } else if (!style_.hidden) {
+      if (!std::exchange(reasoning_, true)) held_reasoning_ = frame.open;
+      held_reasoning_ += event.text;
+    }
+  }
+  if (last) end_reasoning();
+  if (!style_.at_once) release();
+  return styled;
+}
+
+// Clients disagree about the field's name, so reasoning goes under both.
+Json MessageWriter::reasoning_fields(const std::string& text) const {
+  Json fields = {{"reasoning_content", null_if_empty(text)}, {"reasoning", null_if_empty(text)}};
+  if (style_.details && !text.empty()) {
+    fields["reasoning_details"].push_back({{"type", "reasoning.text"},
+                                           {"id", "reasoning-text-1"},
+                                           {"format", "MiniMax-response-v1"},
+                                           {"index", 0},
+                                           {"text", text}});
+  }
+  return fields;
+}
+
+Json MessageWriter::whole(std::span<const ReplyEvent> events) {
   std::string reasoning;
   std::string content;
   std::string name;
   Json calls = Json::array();
-  for (const ReplyEvent& event : events) {
+  for (const ReplyEvent& event : styled(events, /*last=*/true)) {
     if (event.kind == Kind::kReasoning) reasoning += event.text;
     if (event.kind == Kind::kContent) content += event.text;
     if (event.kind == Kind::kCallStart) name = event.text;
@@ -43,36 +82,29 @@ Json whole_message(std::span<const ReplyEvent> events) {
   }
   Json message = {{"role", "assistant"},
                   {"content", reasoning.empty() && calls.empty() ? Json(content) : null_if_empty(content)}};
-  message.update(reasoning_fields(null_if_empty(reasoning)));
+  message.update(reasoning_fields(reasoning));
   if (!calls.empty()) message["tool_calls"] = std::move(calls);
   return message;
 }
 
-std::vector<Json> MessageDeltas::push(std::span<const ReplyEvent> events, bool last) {
+void MessageWriter::add_piece(const std::string& piece, std::vector<Json>& deltas) const {
+  if (piece.empty()) return;
+  deltas.push_back(pieces_kind_ == Kind::kContent ? Json{{"content", piece}}
+                                                  : call_delta(call_, {{"function", {{"arguments", piece}}}}));
+}
+
+std::vector<Json> MessageWriter::deltas(std::span<const ReplyEvent> events, bool last) {
   std::vector<Json> deltas;
-  const auto add_arguments = [&](const std::string& piece) {
-    if (!piece.empty()) deltas.push_back(call_delta(call_, {{"function", {{"arguments", piece}}}}));
-  };
-  for (const ReplyEvent& event : events) {
-    switch (event.kind) {
-      case Kind::kReasoning:
-        deltas.push_back(reasoning_fields(event.text));
-        break;
-      case Kind::kContent:
-        deltas.push_back({{"content", event.text}});
-        break;
-      case Kind::kCallStart:
-        deltas.push_back(call_delta(++call_, new_call(event.text, "")));
-        break;
-      case Kind::kArguments:
-        for (const std::string& piece : arguments_.push(event.text)) add_arguments(piece);
-        break;
-      case Kind::kCallEnd:
-        add_arguments(arguments_.finish());
-        break;
+  for (const ReplyEvent& event : styled(events, last)) {
+    if (event.kind != pieces_kind_) add_piece(pieces_.finish(), deltas);
+    if (event.kind == Kind::kReasoning) deltas.push_back(reasoning_fields(event.text));
+    if (event.kind == Kind::kCallStart) deltas.push_back(call_delta(++call_, new_call(event.text, "")));
+    if (event.kind == Kind::kContent || event.kind == Kind::kArguments) {
+      pieces_kind_ = event.kind;
+      for (const std::string& piece : pieces_.push(event.text)) add_piece(piece, deltas);
     }
   }
-  if (last) add_arguments(arguments_.finish());
+  if (last) add_piece(pieces_.finish(), deltas);
   return deltas;
 }
 

@@ -2,27 +2,50 @@
 
 // A reply's events as the `message`, or the `delta`s, of OpenAI's chat API.
 
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "api/field.h"
 #include "api/fragments.h"
+#include "api/history.h"
 #include "text/json.h"
 #include "text/reply_event.h"
 
 namespace sluice {
 
-// Leaves out a call that was cut off.
-Json whole_message(std::span<const ReplyEvent> events);
+// Where the client wants the reasoning. By default it is in `reasoning_content` and `reasoning`.
+struct ReasoningStyle {
+  bool hidden = false;
+  bool details = false;                 // in `reasoning_details` as well
+  bool at_once = false;                 // a stream sends it in one delta
+  std::optional<ReasoningFrame> frame;  // it leads the content instead
+};
 
-// One reply's deltas. Each holds reasoning, or content, or a piece of one call.
-class MessageDeltas {
+ReasoningStyle read_reasoning_style(const Field& body);
+
+// Writes one reply, either whole or in deltas.
+class MessageWriter {
  public:
-  // `last` says that the reply ends with these events.
-  std::vector<Json> push(std::span<const ReplyEvent> events, bool last);
+  explicit MessageWriter(const ReasoningStyle& style) : style_(style) {}
+
+  // Leaves out a call that was cut off.
+  Json whole(std::span<const ReplyEvent> events);
+  // Each holds reasoning, or content, or a piece of one call. `last` says that the reply ends with these events.
+  std::vector<Json> deltas(std::span<const ReplyEvent> events, bool last);
 
  private:
+  std::vector<ReplyEvent> styled(std::span<const ReplyEvent> events, bool last);
+  Json reasoning_fields(const std::string& text) const;
+  void add_piece(const std::string& piece, std::vector<Json>& deltas) const;
+
+  ReasoningStyle style_;
+  bool reasoning_ = false;  // it has begun, and not ended
+  std::string held_reasoning_;
   int call_ = -1;  // the index of the latest
-  Fragments arguments_;
+  Fragments pieces_;
+  ReplyEvent::Kind pieces_kind_ = ReplyEvent::Kind::kContent;
 };
 
 }  // namespace sluice

@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "api/endpoints.h"
+#include "api/jobs.h"
 #include "api/openai_format.h"
 #include "api/wire.h"
 #include "base/architecture.h"
+#include "text/utf8.h"
 
 namespace sluice {
 namespace {
@@ -20,17 +22,14 @@ struct Prompt {
   std::string text;  // with `echo` only
 };
 
-size_t count_characters(std::string_view text) {
-  return static_cast<size_t>(
-      std::ranges::count_if(text, [](char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }));
-}
-
 class CompletionFormat final : public OpenAiFormat {
  public:
-  CompletionFormat(const ServedModel& model, const OutputOptions& options, std::vector<Prompt> prompts, bool echo)
+  CompletionFormat(const ServedModel& model, const OutputOptions& options, std::vector<Prompt> prompts, int choices,
+                   bool echo)
       : OpenAiFormat({"cmpl-", "text_completion", "text_completion"}, model, options),
         prompts_(std::move(prompts)),
-        written_(prompts_.size()),
+        choices_(choices),
+        written_(prompts_.size() * choices),
         echo_(echo) {}
 
   std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
@@ -63,7 +62,7 @@ class CompletionFormat final : public OpenAiFormat {
   };
 
   Json next_choice(size_t job, const ReplyDelta& delta) {
-    const Prompt& prompt = prompts_[job];
+    const Prompt& prompt = prompts_[job / choices_];
     const bool first = !std::exchange(written_[job].anything, true);
     std::string text = first ? prompt.text : "";
     for (const ReplyEvent& event : delta.events) text += event.text;
@@ -91,7 +90,7 @@ class CompletionFormat final : public OpenAiFormat {
       columns["token_logprobs"].push_back(std::move(logprob));
       columns["top_logprobs"].push_back(std::move(top));
       columns["text_offset"].push_back(written_[job].characters);
-      written_[job].characters += count_characters(label);
+      written_[job].characters += std::ranges::count_if(label, starts_character);
     };
     const auto add_scored = [&](const ScoredToken& scored) {
       Json top = Json::object();
@@ -103,7 +102,7 @@ class CompletionFormat final : public OpenAiFormat {
     };
 
     if (with_prompt) {
-      add_row(prompts_[job].tokens.front(), nullptr, nullptr);  // nothing predicts the first token
+      add_row(prompts_[job / choices_].tokens.front(), nullptr, nullptr);  // nothing predicts the first token
       std::ranges::for_each(delta.prompt_scores, add_scored);
     }
     std::ranges::for_each(delta.tokens, add_scored);
@@ -111,26 +110,27 @@ class CompletionFormat final : public OpenAiFormat {
   }
 
   std::vector<Prompt> prompts_;
+  int choices_;  // for each prompt
   std::vector<Written> written_;
   bool echo_;
 };
 
 // `prompt` is text, token ids, or a list of either.
-std::vector<Field> split_prompts(const Field& prompt) {
+std::vector<Field> split_prompts(const Field& prompt, int choices) {
   if (!prompt.is_list() || prompt.size() == 0 || prompt.item(0).is_number()) return {prompt};
-  if (prompt.size() > kMaxPrompts) prompt.reject(fmt::format("may hold at most {} prompts", kMaxPrompts));
+  if (prompt.size() * choices > kMaxReplies) {
+    prompt.reject(fmt::format("may hold at most {} prompts when n is {}", kMaxReplies / choices, choices));
+  }
   std::vector<Field> prompts;
   prompts.reserve(prompt.size());
   for (size_t index = 0; index < prompt.size(); ++index) prompts.push_back(prompt.item(index));
   return prompts;
 }
 
-Prompt read_prompt(const Field& field, bool echo, const ServedModel& model) {
-  if (field.is_string()) return {model.tokenizer.encode(field.string()), echo ? field.string() : ""};
+std::vector<TokenId> read_prompt(const Field& field, const ServedModel& model) {
+  if (field.is_string()) return model.tokenizer.encode(field.string());
   if (!field.is_list()) field.reject("must be a string or a list of token ids");
-  Prompt prompt{field.token_ids(model.generator.vocabulary())};
-  if (echo) prompt.text = model.tokenizer.decode(prompt.tokens);
-  return prompt;
+  return field.token_ids(model.generator.vocabulary());
 }
 
 }  // namespace
@@ -138,25 +138,32 @@ Prompt read_prompt(const Field& field, bool echo, const ServedModel& model) {
 std::unique_ptr<Answer> create_completion(const ApiRequest& request) {
   const ServedModel& model = request.model;
   const Field body = read_body(request.body, model);
-  CommonOptions options = read_common_options(body, model);
-  if (const Field field = body["logprobs"])
-    options.output.logprobs = static_cast<int>(field.integer(0, kMaxTopLogprobs));
+  ReplyOptions options = read_common_options(body, model);
+  if (const Field field = body["logprobs"]) options.logprobs = static_cast<int>(field.integer(0, kMaxTopLogprobs));
   options.max_tokens = body["max_tokens"] ? read_max_tokens(body["max_tokens"], 0, model) : kDefaultMaxTokens;
+  options.kept_prompt_tokens = read_kept_prompt_tokens(body, options.max_tokens, model);
+  const OutputOptions output = read_output_options(body, options);
   const bool echo = body["echo"].flag();
+  // An unset optional is less than any number.
+  if (echo) options.prompt_logprobs = std::max(options.prompt_logprobs, options.logprobs);
+  check_queue(model);
 
   std::vector<Prompt> prompts;
   std::vector<Job> jobs;
-  for (const Field& field : split_prompts(body["prompt"])) {
-    prompts.push_back(read_prompt(field, echo, model));
-    GenerationRequest generation = make_request(prompts.back().tokens, field, options, model);
-    // An unset optional is less than any number.
-    if (echo) generation.prompt_logprobs = std::max(generation.prompt_logprobs, generation.logprobs);
-    jobs.push_back({std::move(generation), ReplyParser::for_completion(model.tokenizer, options.stop_strings)});
+  int64_t tokens = 0;
+  for (const Field& field : split_prompts(body[body["input_ids"] ? "input_ids" : "prompt"], options.choices)) {
+    std::vector<Job> choices = completion_jobs(read_prompt(field, model), options, model, field.path());
+    Prompt& prompt = prompts.emplace_back(Prompt{choices.front().request.prompt});
+    const bool as_sent = field.is_string() && !options.kept_prompt_tokens;
+    if (echo) prompt.text = as_sent ? field.string() : model.tokenizer.decode(prompt.tokens);
+    tokens += std::ssize(prompt.tokens) * options.choices;
+    if (tokens > kMaxPromptTokens) field.reject(fmt::format("takes the request past {} tokens", kMaxPromptTokens));
+    std::ranges::move(choices, std::back_inserter(jobs));
   }
-  check_prompt_scores(jobs, body[options.output.prompt_logprobs ? "prompt_logprobs" : "logprobs"]);
-  return generate(model.generator, std::move(jobs),
-                  std::make_unique<CompletionFormat>(model, options.output, std::move(prompts), echo),
-                  options.output.delivery, request.wake);
+  check_prompt_scores(jobs, body[output.prompt_logprobs ? "prompt_logprobs" : "logprobs"]);
+  return generate(request, std::move(jobs),
+                  std::make_unique<CompletionFormat>(model, output, std::move(prompts), options.choices, echo),
+                  output.delivery);
 }
 
 }  // namespace sluice

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string_view>
 
@@ -12,6 +13,7 @@ struct ApiRequest {
   const ServedModel& model;
   std::string_view body;
   Wake wake;
+  std::chrono::steady_clock::time_point arrived = std::chrono::steady_clock::now();
 };
 
 // Each reads and tokenizes its request, which takes a while if that is large, and starts the work. Each refuses a
@@ -22,5 +24,6 @@ std::unique_ptr<Answer> list_models(const ApiRequest& request);
 std::unique_ptr<Answer> tokenize(const ApiRequest& request);
 std::unique_ptr<Answer> detokenize(const ApiRequest& request);
 std::unique_ptr<Answer> check_health(const ApiRequest& request);
+std::unique_ptr<Answer> report_metrics(const ApiRequest& request);
 
 }  // namespace sluice

@@ -12,6 +12,7 @@ constexpr size_t kMaxQuotedBytes = 100;
 
 std::string_view error_type(int status) {
   if (status == 401) return "authentication_error";
+  if (status == 429) return "rate_limit_error";
   return status >= 500 ? "server_error" : "invalid_request_error";
 }
 
@@ -27,7 +28,7 @@ ApiError to_api_error(const std::exception& error) {
   return {500, error.what()};
 }
 
-std::string error_body(const ApiError& error) {
+std::string openai_error(const ApiError& error) {
   return to_text({{"error",
                    {{"message", error.what()},
                     {"type", error_type(error.status())},

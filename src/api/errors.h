@@ -28,8 +28,9 @@ class ApiError : public Error {
 // InvalidInput is the client's fault, a 400; whatever else is not already an ApiError is ours, a 500.
 ApiError to_api_error(const std::exception& error);
 
-// The error in OpenAI's shape.
-std::string error_body(const ApiError& error);
+// Writes an error as one API's JSON. Each route names its own, which the server uses for its refusals too.
+using ErrorShape = std::string (*)(const ApiError& error);
+std::string openai_error(const ApiError& error);
 
 // For the log. A refusal's message may quote the client, so only its code and field are given.
 std::string error_summary(const ApiError& error);

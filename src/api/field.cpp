@@ -12,6 +12,8 @@
 namespace sluice {
 namespace {
 
+constexpr size_t kMaxKeyInPath = 64;  // each member copies its path, so a long key must not be in it whole
+
 // 5.0 counts, since some languages write every number that way. Larger values saturate.
 std::optional<int64_t> whole_value(const Json& value) {
   constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
@@ -45,6 +47,7 @@ Field Field::parse_body(std::string_view body) {
 bool Field::is_string() const { return value_ && value_->is_string(); }
 bool Field::is_number() const { return value_ && value_->is_number(); }
 bool Field::is_list() const { return value_ && value_->is_array(); }
+bool Field::is_object() const { return value_ && value_->is_object(); }
 bool Field::equals(std::string_view json) const { return value_ && *value_ == parse_json(json, path_); }
 
 Field Field::child(const Json* value, std::string path) const {
@@ -68,6 +71,14 @@ size_t Field::size() const {
 }
 
 Field Field::item(size_t index) const { return child(&value_->at(index), fmt::format("{}[{}]", path_, index)); }
+
+std::vector<Field> Field::members() const {
+  std::vector<Field> members;
+  for (const auto& [key, value] : object().value_->items()) {
+    members.push_back(child(&value, fmt::format("{}.{}", path_, key.substr(0, kMaxKeyInPath))));
+  }
+  return members;
+}
 
 const std::string& Field::string() const {
   if (!is_string()) expected("a string");
@@ -115,7 +126,7 @@ std::vector<TokenId> Field::token_ids(int vocabulary) const {
 }
 
 const Field& Field::object() const {
-  if (!value_ || !value_->is_object()) expected("an object");
+  if (!is_object()) expected("an object");
   return *this;
 }
 

@@ -26,6 +26,7 @@ class Field {
   bool is_string() const;
   bool is_number() const;
   bool is_list() const;
+  bool is_object() const;
   // Compares with JSON text, numbers by their value.
   bool equals(std::string_view json) const;
 
@@ -33,6 +34,7 @@ class Field {
   Field operator[](std::string_view key) const;
   size_t size() const;
   Field item(size_t index) const;
+  std::vector<Field> members() const;
 
   const std::string& string() const;
   bool flag(bool fallback = false) const;

@@ -3,13 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "text/utf8.h"
+
 namespace sluice {
 
 std::vector<std::string> Fragments::push(std::string_view text) {
   held_ += text;
   std::vector<size_t> starts;  // of characters
   for (size_t at = 0; at < held_.size(); ++at) {
-    if ((static_cast<unsigned char>(held_[at]) & 0xC0) != 0x80) starts.push_back(at);
+    if (starts_character(held_[at])) starts.push_back(at);
   }
 
   // Enough for a last piece always stays behind.

@@ -16,6 +16,7 @@ constexpr size_t kUpdatesPerTake = 64;
 struct Letter {
   size_t job = 0;
   GenerationUpdate update;
+  Metrics::Clock::time_point posted = Metrics::Clock::now();
 };
 
 // Carries updates from the engine's thread. Listeners share it, because they outlive a cancelled answer.
@@ -58,31 +59,41 @@ struct Reply {
   RequestId id = 0;
   ReplyParser parser;
   std::vector<TokenId> stop_tokens;
+  bool repeats_prompt = false;
+  Metrics::Course course;
   std::optional<TokenId> stop_token;  // the one that came
   bool ended = false;
 };
 
+// A request that finds any room gets in whole, so one of many choices or prompts is not refused for ever.
+void refuse_if_full(const ServedModel& model, int in_progress) {
+  if (in_progress < model.generator.concurrency(1) + model.max_queued) return;
+  model.metrics.count_refusal();
+  throw ApiError(429, fmt::format("the queue is full, with {} replies in progress; try again later", in_progress),
+                 "queue_full");
+}
+
 class GeneratedAnswer final : public Answer {
  public:
-  GeneratedAnswer(Generator& generator, std::unique_ptr<ReplyFormat> format, Delivery delivery, Wake wake)
-      : generator_(generator),
+  GeneratedAnswer(const ApiRequest& request, std::unique_ptr<ReplyFormat> format, Delivery delivery)
+      : model_(request.model),
+        arrived_(request.arrived),
         format_(std::move(format)),
         delivery_(delivery),
-        mailbox_(std::make_shared<Mailbox>(std::move(wake))) {}
-  ~GeneratedAnswer() override { cancel(); }
+        mailbox_(std::make_shared<Mailbox>(request.wake)) {}
+  ~GeneratedAnswer() override { cancel(Metrics::Outcome::kAbort); }
   GeneratedAnswer(const GeneratedAnswer&) = delete;
   GeneratedAnswer& operator=(const GeneratedAnswer&) = delete;
 
-  void submit(Job job) {
-    usage_.prompt_tokens += std::ssize(job.request.prompt);
-    Reply reply{.parser = std::move(job.parser), .stop_tokens = job.request.stop_tokens};
-    reply.id = generator_.submit(std::move(job.request),
-                                 [mailbox = mailbox_, index = replies_.size()](GenerationUpdate update) {
-                                   mailbox->post({index, std::move(update)});
-                                 });
-    replies_.push_back(std::move(reply));
-    deltas_.emplace_back();
-    ++running_;
+  void start(std::vector<Job> jobs) {
+    int in_progress = model_.replies_in_progress;
+    do {
+      refuse_if_full(model_, in_progress);
+    } while (!model_.replies_in_progress.compare_exchange_weak(in_progress, in_progress + std::ssize(jobs)));
+    running_ = static_cast<int>(jobs.size());
+    deltas_.resize(jobs.size());
+    replies_.reserve(jobs.size());
+    for (Job& job : jobs) submit(std::move(job));
   }
 
   bool streamed() const override { return delivery_ == Delivery::kStreamed; }
@@ -90,9 +101,10 @@ class GeneratedAnswer final : public Answer {
   AnswerPart take() override {
     std::string events;
     try {
+      if (streamed() && !std::exchange(started_, true)) events = format_->stream_start(usage_);
       for (Letter& letter : mailbox_->take()) {
         if (replies_[letter.job].ended) continue;  // the engine ran on past a stop string
-        absorb(std::move(letter.update), replies_[letter.job], deltas_[letter.job]);
+        absorb(std::move(letter.update), letter.posted, replies_[letter.job], deltas_[letter.job]);
         if (streamed()) events += format_->stream_delta(letter.job, std::exchange(deltas_[letter.job], {}), usage_);
       }
       if (running_ > 0) return {.bytes = std::move(events)};
@@ -105,19 +117,41 @@ class GeneratedAnswer final : public Answer {
     }
   }
 
+  std::string ping() override { return format_->stream_ping(); }
+
   AnswerPart fail(const ApiError& error) override {
-    cancel();
+    cancel(error.status() == 503 ? Metrics::Outcome::kAbort : Metrics::Outcome::kError);
     failure_ = ", failed: " + error_summary(error);
-    return {
-        .bytes = streamed() ? format_->stream_error(error) : error_body(error), .last = true, .status = error.status()};
+    if (streamed()) return {.bytes = format_->stream_error(error), .last = true};
+    return {.last = true, .error = error};
   }
 
   std::string summary() const override {
-    return fmt::format("{} prompt and {} reply tokens{}", usage_.prompt_tokens, usage_.completion_tokens, failure_);
+    std::string text = fmt::format("{} prompt and {} reply tokens", usage_.prompt_tokens, usage_.completion_tokens);
+    if (usage_.cached_tokens > 0) text += fmt::format(", {} cached", usage_.cached_tokens);
+    if (const auto& first = replies_.front().course.first_update) {
+      text += fmt::format(", first after {:.3f} s", std::chrono::duration<double>(*first - arrived_).count());
+    }
+    return text + failure_;
   }
 
  private:
-  void absorb(GenerationUpdate update, Reply& reply, ReplyDelta& delta) {
+  void submit(Job job) {
+    Reply reply{.parser = std::move(job.parser),
+                .stop_tokens = job.request.stop_tokens,
+                .repeats_prompt = job.repeats_prompt,
+                .course = {.arrived = arrived_, .prompt_tokens = std::ssize(job.request.prompt)}};
+    if (!reply.repeats_prompt) usage_.prompt_tokens += reply.course.prompt_tokens;
+    reply.id = model_.generator.submit(std::move(job.request),
+                                       [mailbox = mailbox_, index = replies_.size()](GenerationUpdate update) {
+                                         mailbox->post({index, std::move(update)});
+                                       });
+    replies_.push_back(std::move(reply));
+  }
+
+  void absorb(GenerationUpdate update, Metrics::Clock::time_point when, Reply& reply, ReplyDelta& delta) {
+    if (!reply.repeats_prompt) usage_.cached_tokens += update.cached_tokens;
+    const int64_t tokens_before = usage_.completion_tokens;
     if (!update.prompt_scores.empty()) delta.prompt_scores = std::move(update.prompt_scores);
     const int reasoning_before = reply.parser.reasoning_tokens();
 
@@ -138,6 +172,7 @@ class GeneratedAnswer final : public Answer {
       if (update.finish == FinishReason::kError) throw ApiError(500, update.error, "generation_failed");
       if (update.finish == FinishReason::kCancelled) throw ApiError(503, "the engine has stopped", "shutting_down");
     }
+    model_.metrics.count_update(reply.course, when, usage_.completion_tokens - tokens_before, update.cached_tokens);
     if (update.finish || reply.parser.stop_string()) end(reply, delta);
     usage_.reasoning_tokens += reply.parser.reasoning_tokens() - reasoning_before;
   }
@@ -145,39 +180,49 @@ class GeneratedAnswer final : public Answer {
   void end(Reply& reply, ReplyDelta& delta) {
     reply.parser.finish(delta.events);
     const std::optional<std::string>& stop_string = reply.parser.stop_string();
-    if (stop_string) generator_.cancel(reply.id);
+    if (stop_string) model_.generator.cancel(reply.id);
     delta.ending = {.out_of_tokens = !stop_string && !reply.stop_token,
                     .called_tools = reply.parser.called_tools(),
                     .stop_string = stop_string,
                     .stop_token = reply.stop_token};
+    model_.metrics.count_end(reply.course,
+                             delta.ending->out_of_tokens ? Metrics::Outcome::kLength : Metrics::Outcome::kStop);
     reply.ended = true;
     --running_;
+    --model_.replies_in_progress;
   }
 
-  void cancel() {
+  void cancel(Metrics::Outcome outcome) {
     mailbox_->close();
+    model_.replies_in_progress -= std::exchange(running_, 0);
     for (Reply& reply : replies_) {
-      if (!std::exchange(reply.ended, true)) generator_.cancel(reply.id);
+      if (std::exchange(reply.ended, true)) continue;
+      model_.metrics.count_end(reply.course, outcome);
+      model_.generator.cancel(reply.id);
     }
   }
 
-  Generator& generator_;
+  const ServedModel& model_;
+  Metrics::Clock::time_point arrived_;
   std::unique_ptr<ReplyFormat> format_;
   Delivery delivery_;
   std::shared_ptr<Mailbox> mailbox_;
   std::vector<Reply> replies_;
   std::vector<ReplyDelta> deltas_;  // what has not been written, for each reply
-  size_t running_ = 0;
+  int running_ = 0;                 // each holds a place in the queue
+  bool started_ = false;
   Usage usage_;
   std::string failure_;
 };
 
 }  // namespace
 
-std::unique_ptr<Answer> generate(Generator& generator, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
-                                 Delivery delivery, Wake wake) {
-  auto answer = std::make_unique<GeneratedAnswer>(generator, std::move(format), delivery, std::move(wake));
-  for (Job& job : jobs) answer->submit(std::move(job));
+void check_queue(const ServedModel& model) { refuse_if_full(model, model.replies_in_progress); }
+
+std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
+                                 Delivery delivery) {
+  auto answer = std::make_unique<GeneratedAnswer>(request, std::move(format), delivery);
+  answer->start(std::move(jobs));
   return answer;
 }
 

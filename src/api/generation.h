@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "api/answer.h"
+#include "api/endpoints.h"
 #include "engine/generator.h"
 #include "text/reply_parser.h"
 
@@ -20,6 +20,7 @@ namespace sluice {
 struct Job {
   GenerationRequest request;
   ReplyParser parser;
+  bool repeats_prompt = false;  // a further choice for the prompt of the job before, which usage counts once
 };
 
 struct Ending {
@@ -39,6 +40,7 @@ struct ReplyDelta {
 
 struct Usage {
   int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;  // of those; known from a job's first delta on
   int64_t completion_tokens = 0;
   int64_t reasoning_tokens = 0;
 };
@@ -50,7 +52,10 @@ class ReplyFormat {
 
   virtual std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) = 0;
 
-  // These three return server-sent events. `usage` is that of all the jobs so far.
+  // These return server-sent events. `usage` is that of all the jobs so far. The start is sent at once, while the jobs
+  // may still be waiting, and a ping whenever the stream has been silent for a while.
+  virtual std::string stream_start(const Usage& /*usage*/) { return {}; }
+  virtual std::string stream_ping() { return ": ping\n\n"; }
   virtual std::string stream_delta(size_t job, const ReplyDelta& delta, const Usage& usage) = 0;
   virtual std::string stream_end(const Usage& usage) = 0;
   virtual std::string stream_error(const ApiError& error) = 0;
@@ -58,8 +63,12 @@ class ReplyFormat {
 
 enum class Delivery { kWhole, kStreamed };
 
-// Throws what Generator::submit() throws, and then leaves nothing running. If one job fails, the whole answer does.
-std::unique_ptr<Answer> generate(Generator& generator, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
-                                 Delivery delivery, Wake wake);
+// Throws a 429 if the queue is full. generate() checks too; this spares the work of preparing a request.
+void check_queue(const ServedModel& model);
+
+// Throws what check_queue() and Generator::submit() throw, and then leaves nothing running. If one job fails, the whole
+// answer does.
+std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
+                                 Delivery delivery);
 
 }  // namespace sluice

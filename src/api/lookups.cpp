@@ -1,6 +1,7 @@
 // The routes that answer at once, without generating.
 
 #include "api/endpoints.h"
+#include "api/jobs.h"
 #include "api/openai_conversation.h"
 #include "api/openai_request.h"
 #include "api/wire.h"
@@ -21,9 +22,8 @@ std::unique_ptr<Answer> tokenize(const ApiRequest& request) {
   const ServedModel& model = request.model;
   const Field body = read_body(request.body, model);
   if (body["messages"] && body["prompt"]) body["prompt"].reject("cannot be sent together with messages");
-  const std::vector<TokenId> tokens = body["messages"]
-                                          ? model.chat_template.encode(read_conversation(body), model.tokenizer)
-                                          : model.tokenizer.encode(body["prompt"].string());
+  const std::vector<TokenId> tokens =
+      body["messages"] ? chat_prompt(read_conversation(body), model) : model.tokenizer.encode(body["prompt"].string());
   Json reply = {{"count", tokens.size()}, {"max_model_len", model.generator.window()}, {"tokens", tokens}};
   if (body["return_token_strs"].flag()) {
     Json& texts = reply["token_strs"] = Json::array();
@@ -44,6 +44,12 @@ std::unique_ptr<Answer> check_health(const ApiRequest& request) {
     throw ApiError(503, "the engine has failed: " + *fault, "engine_failed");
   }
   return json_answer(R"({"status":"ok"})");
+}
+
+std::unique_ptr<Answer> report_metrics(const ApiRequest& request) {
+  const ServedModel& model = request.model;
+  return text_answer(model.metrics.report(model.name, model.generator.stats()),
+                     "text/plain; version=0.0.4; charset=utf-8");
 }
 
 }  // namespace sluice

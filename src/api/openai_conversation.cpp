@@ -2,14 +2,15 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <array>
 #include <map>
 #include <string_view>
 #include <utility>
 
 #include "api/errors.h"
+#include "api/history.h"
 #include "api/openai_thinking.h"
+#include "api/schema_types.h"
 #include "api/unsupported.h"
 #include "api/wire.h"
 
@@ -35,7 +36,11 @@ ContentPart read_part(const Field& part) {
   const std::string& type = part.object()["type"].string();
   if (type == "text" || type == "input_text" || type == "output_text") return {part["text"].string()};
   if (type == "refusal") return {part["refusal"].string()};
-  part["type"].reject_unsupported(fmt::format("only text can be read, and this is {}", in_quotes(type)));
+  if (type == "image_url" || type == "video_url") {
+    const Field source = part[type];
+    (source.is_string() ? source : source["url"]).string();  // only checks
+  }
+  return note_for_unusable(type);
 }
 
 std::vector<ContentPart> read_content(const Field& content) {
@@ -92,6 +97,7 @@ Message read_message(const Field& field) {
   if (message.role == Role::kTool && field["tool_call_id"]) message.tool_call_id = field["tool_call_id"].string();
   if (message.role == Role::kAssistant) {
     if (field["function_call"]) field["function_call"].reject_unsupported("send tool_calls");
+    if (!content && field["refusal"]) message.content = {{field["refusal"].string()}};
     message.reasoning = read_reasoning(field);
     const Field calls = field["tool_calls"];
     for (size_t index = 0; index < calls.size(); ++index)
@@ -100,26 +106,21 @@ Message read_message(const Field& field) {
   return message;
 }
 
-// The template shows no ids, so position is all that ties a result to its call. Puts the results that follow message
-// `caller` in the order of its calls, and returns the index after them.
-size_t order_results(std::vector<Message>& messages, size_t caller, const Field& source) {
+// Checks that the results which follow message `caller` answer all its calls, and returns the index after them.
+size_t check_results(const std::vector<Message>& messages, size_t caller, const Field& source) {
   const std::vector<ToolCall>& calls = messages[caller].tool_calls;
   std::multimap<std::string_view, size_t> unanswered;
   for (size_t call = 0; call < calls.size(); ++call) unanswered.emplace(calls[call].id, call);
 
-  std::vector<Message> results(calls.size());
   size_t next = caller + 1;
   for (; next < messages.size() && messages[next].role == Role::kTool; ++next) {
     const auto [match, past] = unanswered.equal_range(messages[next].tool_call_id);
     if (match == past) source.item(next)["tool_call_id"].reject("matches no unanswered call of the turn before it");
-    results[match->second] = std::move(messages[next]);
     unanswered.erase(match);
   }
-  if (next == caller + 1) return next;
-  if (!unanswered.empty()) {
+  if (next > caller + 1 && !unanswered.empty()) {
     source.item(caller)["tool_calls"].item(unanswered.begin()->second).reject("has no result, though other calls do");
   }
-  std::ranges::move(results, messages.begin() + static_cast<std::ptrdiff_t>(caller) + 1);
   return next;
 }
 
@@ -133,9 +134,22 @@ std::vector<Message> read_messages(const Field& list) {
       list.item(index)["role"].reject("can be root only at the start");
   }
   if (messages.front().role == Role::kTool) list.item(0)["role"].reject("can be tool only after a tool call");
-  for (size_t index = 0; index < messages.size();) index = order_results(messages, index, list);
+  for (size_t index = 0; index < messages.size();) index = check_results(messages, index, list);
   return messages;
 }
+
+std::string read_variables(const Field& body) {
+  const Field given = body["chat_template_kwargs"];
+  Json variables = given ? given.object().json() : Json::object();
+  for (const std::string_view key : {"messages", "tools", "add_generation_prompt"}) {
+    if (given[key]) given[key].reject("belongs at the top of the request");
+  }
+  // The template would print these unchecked; read_thinking() has read them.
+  for (const char* key : {"thinking_mode", "reasoning_effort", "effort"}) variables.erase(key);
+  return to_text(variables);
+}
+
+}  // namespace
 
 std::vector<Tool> read_tools(const Field& body) {
   const Field choice = body["tool_choice"];
@@ -146,7 +160,7 @@ std::vector<Tool> read_tools(const Field& body) {
   std::vector<Tool> tools;
   for (size_t index = 0; index < list.size(); ++index) {
     const Field function = read_function(list.item(index));
-    if (const Field parameters = function["parameters"]) parameters.object();
+    if (const Field parameters = function["parameters"]) check_schema_types(parameters.object());
     if (function["strict"].flag()) function["strict"].reject_unsupported("leave it out, or send false");
     if (offered) tools.push_back({function.object_text()});
   }
@@ -156,28 +170,22 @@ std::vector<Tool> read_tools(const Field& body) {
   return tools;
 }
 
-std::string read_variables(const Field& body, const std::optional<std::string>& effort) {
-  const Field given = body["chat_template_kwargs"];
-  Json variables = given ? given.object().json() : Json::object();
-  for (const std::string_view key : {"messages", "tools", "add_generation_prompt"}) {
-    if (given[key]) given[key].reject("belongs at the top of the request");
-  }
-  // The template would print these unchecked; read_thinking() has read them.
-  for (const char* key : {"thinking_mode", "reasoning_effort", "effort"}) variables.erase(key);
-  if (effort) variables["reasoning_effort"] = *effort;
-  return to_text(variables);
-}
-
-}  // namespace
-
 Conversation read_conversation(const Field& body) {
   refuse_unsupported_conversation(body);
   const ThinkingOptions thinking = read_thinking(body);
   return {.messages = read_messages(body["messages"]),
           .tools = read_tools(body),
           .add_generation_prompt = body["add_generation_prompt"].flag(true),
+          .continue_final_message = body["continue_final_message"].flag(),
           .thinking = thinking.mode,
-          .variables_json = read_variables(body, thinking.effort)};
+          .effort = thinking.effort,
+          .variables_json = read_variables(body)};
+}
+
+ChatDefaults read_chat_defaults(std::string_view variables_json) {
+  const Field body = Field::parse_body(to_text({{"chat_template_kwargs", parse_json(variables_json, "")}}));
+  const ThinkingOptions thinking = read_thinking(body);
+  return {.thinking = thinking.mode, .effort = thinking.effort, .variables_json = read_variables(body)};
 }
 
 bool allows_tool_calls(const Field& body) { return !body["tool_choice"].equals(R"("none")"); }

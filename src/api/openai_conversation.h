@@ -1,12 +1,22 @@
 #pragma once
 
+#include <string_view>
+#include <vector>
+
 #include "api/field.h"
+#include "api/served_model.h"
 #include "text/conversation.h"
 
 namespace sluice {
 
 // From a chat request's `messages`, `tools`, `tool_choice` and `chat_template_kwargs`, and its thinking fields.
 Conversation read_conversation(const Field& body);
+
+// Those that the model is shown.
+std::vector<Tool> read_tools(const Field& body);
+
+// From the JSON of an object like `chat_template_kwargs`.
+ChatDefaults read_chat_defaults(std::string_view variables_json);
 
 // False for `tool_choice: "none"`.
 bool allows_tool_calls(const Field& body);

@@ -7,6 +7,7 @@
 #include <ctime>
 #include <utility>
 
+#include "api/ids.h"
 #include "api/wire.h"
 #include "text/utf8.h"
 
@@ -19,6 +20,7 @@ Json usage_json(const Usage& usage) {
   return {{"prompt_tokens", usage.prompt_tokens},
           {"completion_tokens", usage.completion_tokens},
           {"total_tokens", usage.prompt_tokens + usage.completion_tokens},
+          {"prompt_tokens_details", {{"cached_tokens", usage.cached_tokens}}},
           {"completion_tokens_details", {{"reasoning_tokens", usage.reasoning_tokens}}}};
 }
 
@@ -28,7 +30,7 @@ OpenAiFormat::OpenAiFormat(const Names& names, const ServedModel& model, OutputO
     : names_(names),
       model_(model),
       options_(std::move(options)),
-      id_(fmt::format("{}{:016x}{:016x}", names.id_prefix, random_bits(), random_bits())),
+      id_(options_.id.empty() ? random_id(names.id_prefix) : std::string(names.id_prefix) + options_.id),
       created_(std::time(nullptr)) {}
 
 Json OpenAiFormat::envelope(std::string_view object) const {
@@ -68,7 +70,7 @@ std::string OpenAiFormat::stream_end(const Usage& usage) {
 }
 
 std::string OpenAiFormat::stream_error(const ApiError& error) {
-  return fmt::format("data: {}\n\n{}", error_body(error), kDone);
+  return fmt::format("data: {}\n\n{}", openai_error(error), kDone);
 }
 
 std::string OpenAiFormat::token_label(TokenId token) const {

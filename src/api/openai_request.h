@@ -10,13 +10,15 @@
 
 #include "api/field.h"
 #include "api/generation.h"
+#include "api/reply_options.h"
 #include "api/served_model.h"
 
 namespace sluice {
 
-inline constexpr size_t kMaxStops = 256;  // strings, and token ids
-inline constexpr size_t kMaxStopBytes = 4096;
-inline constexpr size_t kMaxPrompts = 2048;
+inline constexpr int kMaxChoices = 128;
+inline constexpr size_t kMaxReplies = 2048;  // in one request: prompts times choices
+// In one request, with a prompt counted once for each choice.
+inline constexpr int64_t kMaxPromptTokens = int64_t{1} << 26;
 // In one request: prompt tokens times the scores of each. The reply's text takes about 70 bytes for each.
 inline constexpr int64_t kMaxPromptScores = int64_t{1} << 21;
 
@@ -27,35 +29,21 @@ struct OutputOptions {
   bool continuous_usage = false;
   bool token_ids = false;
   bool tokens_as_ids = false;
-  std::optional<int> logprobs;  // how many alternatives; the two routes spell this differently
+  std::string id;               // the client's choice, if any
+  std::optional<int> logprobs;  // how many alternatives
   std::optional<int> prompt_logprobs;
   std::vector<TokenId> own_stop_tokens;  // unlike the model's, these are reported as `stop_reason`
 };
 
-struct CommonOptions {
-  SamplingParams sampling;  // but for the seed
-  std::optional<uint64_t> seed;
-  int max_tokens = 0;  // the two routes have different defaults
-  std::vector<TokenId> stop_tokens;
-  std::vector<std::string> stop_strings;
-  OutputOptions output;
-};
-
-// For seeds and ids.
-uint64_t random_bits();
-
 // Parses a body, and checks that it asks for this model or for none.
 Field read_body(std::string_view body, const ServedModel& model);
 
-// Leaves `max_tokens` and `output.logprobs` to the caller.
-CommonOptions read_common_options(const Field& body, const ServedModel& model);
+// Leaves `max_tokens` and `logprobs`, which the two routes spell differently, to the caller.
+ReplyOptions read_common_options(const Field& body, const ServedModel& model);
+OutputOptions read_output_options(const Field& body, const ReplyOptions& options);
 
-// A budget too large for the window is cut down, not refused.
-int read_max_tokens(const Field& field, int least, const ServedModel& model);
-
-// Refuses a prompt that is empty or leaves no room to reply, naming `source`. Draws a seed if the client gave none.
-GenerationRequest make_request(std::vector<TokenId> prompt, const Field& source, const CommonOptions& options,
-                               const ServedModel& model);
+// From `truncate_prompt_tokens`, once `max_tokens` is known.
+std::optional<int> read_kept_prompt_tokens(const Field& body, int max_tokens, const ServedModel& model);
 
 // Refuses jobs that together pass kMaxPromptScores, naming `source`.
 void check_prompt_scores(const std::vector<Job>& jobs, const Field& source);

@@ -31,6 +31,8 @@ Thinking read_switch(const Field& field) {
   return read_mode(field["type"]);
 }
 
+}  // namespace
+
 std::string read_effort(const Field& field) {
   const std::string& effort = field.string();
   if (std::ranges::find(kEfforts, effort) == kEfforts.end()) {
@@ -39,13 +41,10 @@ std::string read_effort(const Field& field) {
   return effort == "minimal" ? "low" : effort;
 }
 
-}  // namespace
-
 ThinkingOptions read_thinking(const Field& body) {
   const Field reasoning = body["reasoning"];
   const Field variables = body["chat_template_kwargs"];
   if (const Field budget = reasoning["max_tokens"]) budget.reject_unsupported("leave it out");
-  if (const Field exclude = reasoning["exclude"]; exclude.flag()) exclude.reject_unsupported("leave it out");
 
   // In both lists, the last one present wins.
   ThinkingOptions options;

@@ -13,6 +13,9 @@ struct ThinkingOptions {
   std::optional<std::string> effort;  // one of the five that the model was trained on
 };
 
+// One of the five efforts, or "none".
+std::string read_effort(const Field& field);
+
 // Reads MiniMax's, OpenAI's, vLLM's, SGLang's and TensorFold's spellings from a chat request. All that are present must
 // be well formed; where they disagree, the top of the request wins over `chat_template_kwargs`.
 ThinkingOptions read_thinking(const Field& body);

@@ -1,14 +1,26 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string>
 
+#include "api/metrics.h"
 #include "checkpoint/config.h"
 #include "engine/generator.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace sluice {
+
+inline constexpr int kDefaultMaxQueued = 512;
+
+// For conversations that do not say.
+struct ChatDefaults {
+  std::optional<Thinking> thinking;
+  std::optional<std::string> effort;
+  std::string variables_json = "{}";
+};
 
 // All that the APIs know of the model. It must outlive every Answer.
 struct ServedModel {
@@ -18,6 +30,11 @@ struct ServedModel {
   Generator& generator;
   GenerationDefaults defaults;
   int64_t created = 0;  // seconds since 1970
+  ChatDefaults chat_defaults;
+  int max_queued = kDefaultMaxQueued;  // replies that may wait, beyond those that the engine can run at once
+
+  mutable std::atomic<int> replies_in_progress = 0;
+  mutable Metrics metrics;
 };
 
 }  // namespace sluice

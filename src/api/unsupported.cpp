@@ -15,8 +15,6 @@ struct Unsupported {
 };
 
 constexpr auto kGeneration = std::to_array<Unsupported>({
-    {"n", "1"},
-    {"best_of", "1"},
     {"use_beam_search", "false"},
     {"presence_penalty", "0"},
     {"frequency_penalty", "0"},
@@ -35,19 +33,12 @@ constexpr auto kGeneration = std::to_array<Unsupported>({
     {"json_schema", ""},
     {"regex", ""},
     {"ebnf", ""},
-    {"stop_regex", ""},
-    {"include_stop_str_in_output", "false"},
-    {"no_stop_trim", "false"},
-    {"skip_special_tokens", "false"},
-    {"truncate_prompt_tokens", ""},
     {"suffix", R"("")"},
     {"prompt_embeds", ""},
-    {"input_ids", ""},
 });
 
 constexpr auto kConversation = std::to_array<Unsupported>({
     {"echo", "false"},
-    {"continue_final_message", "false"},
     {"chat_template", ""},
     {"documents", "[]"},
     {"functions", "[]"},
@@ -56,10 +47,6 @@ constexpr auto kConversation = std::to_array<Unsupported>({
     {"audio", ""},
     {"thinking_budget", ""},
     {"thinking_token_budget", ""},
-    {"reasoning_split", "true"},
-    {"include_reasoning", "true"},
-    {"separate_reasoning", "true"},
-    {"stream_reasoning", "true"},
 });
 
 void refuse(const Field& body, std::span<const Unsupported> table) {

@@ -21,6 +21,7 @@ constexpr auto kReasons = std::to_array<std::pair<int, std::string_view>>({
     {405, "Method Not Allowed"},
     {413, "Content Too Large"},
     {415, "Unsupported Media Type"},
+    {429, "Too Many Requests"},
     {431, "Request Header Fields Too Large"},
     {500, "Internal Server Error"},
     {503, "Service Unavailable"},
@@ -36,15 +37,17 @@ std::string response_head(const Exchange& exchange, std::string_view headers) {
 // A method or a path may hold any bytes at all.
 std::string loggable(std::string_view text) {
   std::string shown(text.substr(0, kMaxLoggedBytes));
-  std::ranges::replace_if(shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
+  std::ranges::replace_if(
+      shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
   return shown.empty() ? "-" : shown;
 }
 
 }  // namespace
 
-std::string json_head(const Exchange& exchange, size_t body_bytes) {
-  std::string headers = fmt::format("Content-Type: application/json\r\nContent-Length: {}\r\n", body_bytes);
+std::string body_head(const Exchange& exchange, std::string_view content_type, size_t body_bytes) {
+  std::string headers = fmt::format("Content-Type: {}\r\nContent-Length: {}\r\n", content_type, body_bytes);
   if (exchange.status == 401) headers += "WWW-Authenticate: Bearer\r\n";
+  if (exchange.status == 429 || exchange.status == 503) headers += "Retry-After: 5\r\n";
   if (exchange.status == 405) headers += fmt::format("Allow: {}\r\n", Router::allowed_methods(exchange.head.path));
   return response_head(exchange, headers);
 }

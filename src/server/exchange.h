@@ -20,7 +20,7 @@ struct Exchange {
 };
 
 // The status line and headers, for `exchange.status`.
-std::string json_head(const Exchange& exchange, size_t body_bytes);
+std::string body_head(const Exchange& exchange, std::string_view content_type, size_t body_bytes);
 std::string stream_head(const Exchange& exchange);
 
 std::string stream_piece(const Exchange& exchange, std::string_view events, bool last);

@@ -253,8 +253,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       }
     }
     if (!part.last) part = co_await next_part(answer);
-    exchange.status = part.status;
-    std::string response = json_head(exchange, part.bytes.size());
+    exchange.status = part.error ? part.error->status() : 200;
+    if (part.error) part.bytes = Router::error_shape(exchange.head.path)(*part.error);
+    std::string response =
+        body_head(exchange, part.error ? "application/json" : answer.content_type(), part.bytes.size());
     if (exchange.head.method != "HEAD") response += part.bytes;
     co_await write(response);
   }
@@ -272,7 +274,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       woken_ = false;
       if (!stream_.socket().is_open()) throw boost::system::system_error(asio::error::connection_aborted);
       AnswerPart part = shared_.stopping ? answer.fail(shutting_down()) : answer.take();
-      if (part.bytes.empty() && Clock::now() >= ping_due) part.bytes = ": ping\n\n";
+      if (part.bytes.empty() && Clock::now() >= ping_due) part.bytes = answer.ping();
       if (part.last || !part.bytes.empty()) co_return part;
     }
   }

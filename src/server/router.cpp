@@ -20,6 +20,7 @@ struct Route {
   Verb verb;
   std::string_view path;
   std::unique_ptr<Answer> (*endpoint)(const ApiRequest&);
+  ErrorShape error_shape = openai_error;
   Access access = Access::kWithKey;
 };
 
@@ -29,7 +30,8 @@ constexpr auto kRoutes = std::to_array<Route>({
     {Verb::kGet, "/v1/models", list_models},
     {Verb::kPost, "/tokenize", tokenize},
     {Verb::kPost, "/detokenize", detokenize},
-    {Verb::kGet, "/health", check_health, Access::kOpen},
+    {Verb::kGet, "/health", check_health, openai_error, Access::kOpen},
+    {Verb::kGet, "/metrics", report_metrics, openai_error, Access::kOpen},
 });
 
 const Route& route_for(std::string_view path) {
@@ -85,6 +87,15 @@ void Router::admit(const RequestHead& head) const {
 
 std::unique_ptr<Answer> Router::answer(const RequestHead& head, std::string_view body, Wake wake) const {
   return route_for(head.path).endpoint({*model_, body, std::move(wake)});
+}
+
+ErrorShape Router::error_shape(std::string_view path) {
+  const std::string folder = std::string(path) + '/';
+  const auto segments_shared = [&folder](const Route& route) {
+    const std::string other = std::string(route.path) + '/';
+    return std::count(folder.begin(), std::ranges::mismatch(folder, other).in1, '/');
+  };
+  return std::ranges::max_element(kRoutes, {}, segments_shared)->error_shape;
 }
 
 std::string_view Router::allowed_methods(std::string_view path) {

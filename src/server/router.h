@@ -32,6 +32,8 @@ class Router {
   // For a request that was admitted. Throws as the endpoints do.
   std::unique_ptr<Answer> answer(const RequestHead& head, std::string_view body, Wake wake) const;
 
+  // That of the route; for a path that has none, that of the first route which shares the most of it.
+  static ErrorShape error_shape(std::string_view path);
   // For a 405's Allow header.
   static std::string_view allowed_methods(std::string_view path);
 

@@ -30,6 +30,9 @@ class CallParser {
   // Leaves a call that is still open unfinished.
   void finish(std::vector<ReplyEvent>& events);
 
+  // Whether the next text may belong to a call.
+  bool in_markup() const { return in_block_ || call_ || !pending_.empty(); }
+
  private:
   void read_text(std::string_view text, std::vector<ReplyEvent>& events);
   // `tag` is what stands between the angle brackets. False if it is only quoted in the content.

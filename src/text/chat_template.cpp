@@ -19,6 +19,9 @@ namespace sluice {
 namespace {
 
 constexpr char kTag = '\xFF';
+// Two more such bytes are put into messages, to find their places in the result.
+constexpr char kDisguised = '\xFE';  // starts a system message that is passed off as a user's
+constexpr char kCut = '\xFD';        // ends a message that is to be continued
 
 std::string tag_markers(std::string_view text) {
   std::string tagged;
@@ -94,9 +97,7 @@ Json to_json(const ToolCall& call, const std::string& field) {
 Json to_json(const Message& message, const std::string& field) {
   Json json = parse_object(message.extra_json, field);
   json["role"] = role_name(message.role);
-  std::string content;
-  for (const ContentPart& part : message.content) content += checked_text(part.text, field + ".content");
-  json["content"] = std::move(content);
+  json["content"] = checked_text(message.text(), field + ".content");
   if (message.reasoning) json["reasoning_content"] = checked_text(*message.reasoning, field + ".reasoning_content");
   if (message.role == Role::kTool) json["tool_call_id"] = checked_text(message.tool_call_id, field + ".tool_call_id");
 
@@ -123,7 +124,8 @@ Json to_variables(const Conversation& conversation, const Json& defaults) {
   Json variables = parse_object(conversation.variables_json, "chat_template_kwargs");
   variables.insert(defaults.begin(), defaults.end());
   if (conversation.thinking) variables["thinking_mode"] = name_of(*conversation.thinking);
-  variables["add_generation_prompt"] = conversation.add_generation_prompt;
+  if (conversation.effort) variables["reasoning_effort"] = checked_text(*conversation.effort, "reasoning_effort");
+  variables["add_generation_prompt"] = conversation.add_generation_prompt && !conversation.continue_final_message;
   variables["tools"] = std::move(tools);
   variables["messages"] = std::move(messages);
   return variables;
@@ -136,6 +138,57 @@ std::string with_thinking_marker(std::string prompt, const Conversation& convers
   const std::string_view start = mode == Thinking::kEnabled ? marker::kThinkOpen : marker::kThinkClose;
   if (!prompt.ends_with(start)) prompt += start;
   return prompt;
+}
+
+// M3's template keeps only a leading system message, though agents send more. M3.1's gives each a developer turn.
+bool shows_late_instructions(const JinjaTemplate& jinja, const Json& defaults) {
+  const std::string late = "A late instruction.";
+  const Conversation probe{.messages = {{.content = {{"Hi"}}}, {.role = Role::kSystem, .content = {{late}}}}};
+  try {
+    return jinja.render(to_variables(probe, defaults)).find(late) != std::string::npos;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void disguise_late_instructions(Json& messages) {
+  const size_t first_late = !messages.empty() && messages[0]["role"] == "root" ? 2 : 1;
+  for (size_t index = first_late; index < messages.size(); ++index) {
+    Json& message = messages[index];
+    auto& content = message["content"].get_ref<std::string&>();
+    if (content.empty() || (message["role"] != "system" && message["role"] != "developer")) continue;
+    message["role"] = "user";
+    content.insert(0, 1, kDisguised);
+  }
+}
+
+// Under a template whose turns are not MiniMax's, they stay the user's.
+std::string without_disguises(std::string_view text) {
+  const std::string user = tag_markers(marker::kStartOfTurn) + "user\n";
+  const std::string developer = tag_markers(marker::kStartOfTurn) + "developer\n";
+  std::string plain;
+  for (size_t at = text.find(kDisguised); at != std::string_view::npos; at = text.find(kDisguised)) {
+    plain += text.substr(0, at);
+    if (plain.ends_with(user)) plain.replace(plain.size() - user.size(), user.size(), developer);
+    text.remove_prefix(at + 1);
+  }
+  return plain.append(text);
+}
+
+void mark_cut(Json& messages) {
+  if (messages.empty() || messages.back()["role"] != "assistant" || messages.back().contains("tool_calls")) {
+    throw InvalidInput("messages", "only an assistant's message without tool calls can be continued");
+  }
+  Json& last = messages.back();
+  const bool in_reasoning = last["content"] == "" && !last.value("reasoning_content", "").empty();
+  last[in_reasoning ? "reasoning_content" : "content"].get_ref<std::string&>() += kCut;
+}
+
+std::string up_to_cut(std::string text) {
+  const size_t cut = text.find(kCut);
+  if (cut == std::string::npos) fail("it leaves out the message that is to be continued");
+  text.resize(cut);
+  return text;
 }
 
 Json parse_config(std::string_view text) {
@@ -185,12 +238,17 @@ JinjaTemplate parse_template(std::string_view source) {
 struct ChatTemplate::Impl {
   Impl(std::string_view source, const Json& config)
       : jinja(source.empty() ? parse_template(source_in(config)) : parse_template(source)),
-        defaults(default_variables(config)) {}
+        defaults(default_variables(config)),
+        needs_disguises(!shows_late_instructions(jinja, defaults)) {}
 
   Prompt render(const Conversation& conversation) const {
-    const Json variables = to_variables(conversation, defaults);
+    Json variables = to_variables(conversation, defaults);
+    if (needs_disguises) disguise_late_instructions(variables["messages"]);
+    if (conversation.continue_final_message) mark_cut(variables["messages"]);
     try {
-      return remove_tags(with_thinking_marker(jinja.render(variables), conversation));
+      std::string text = without_disguises(jinja.render(variables));
+      return remove_tags(conversation.continue_final_message ? up_to_cut(std::move(text))
+                                                             : with_thinking_marker(std::move(text), conversation));
     } catch (const Error& error) {
       throw InvalidInput("messages", fmt::format("the chat template cannot render this: {}", readable(error)));
     }
@@ -198,6 +256,7 @@ struct ChatTemplate::Impl {
 
   JinjaTemplate jinja;
   Json defaults;
+  bool needs_disguises;
 };
 
 ChatTemplate::ChatTemplate(std::string_view source, std::string_view tokenizer_config_json)

@@ -11,7 +11,8 @@
 
 namespace sluice {
 
-// A checkpoint's Jinja chat template, rendered as transformers' apply_chat_template renders it.
+// A checkpoint's Jinja chat template, rendered as transformers' apply_chat_template renders it. The one departure
+// is that a later system message which the template would drop or refuse becomes a developer turn, where it stands.
 // Every method may be called from any thread.
 class ChatTemplate {
  public:

@@ -35,6 +35,12 @@ struct Message {
 
   // An object of further keys for the template to read, such as `name`, or `current_date` on a root message.
   std::string extra_json = "{}";
+
+  std::string text() const {
+    std::string joined;
+    for (const ContentPart& part : content) joined += part.text;
+    return joined;
+  }
 };
 
 struct Tool {
@@ -54,8 +60,11 @@ struct Conversation {
   std::vector<Message> messages;
   std::vector<Tool> tools;
   bool add_generation_prompt = true;
-  std::optional<Thinking> thinking;  // unset leaves it to the template
-  // An object of variables for the template, such as `reasoning_effort`.
+  // The prompt ends inside the last message, an assistant's without calls: in its reasoning if it has no content yet.
+  bool continue_final_message = false;
+  std::optional<Thinking> thinking;   // unset leaves it to the template
+  std::optional<std::string> effort;  // low, medium, high, xhigh or max; unset names none
+  // An object of further variables for the template.
   std::string variables_json = "{}";
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
+#include <cstdint>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 #include <utility>
@@ -91,9 +93,56 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   std::vector<Container> open_;  // the first receives the whole value
 };
 
+struct Surrogate {
+  unsigned code = 0;
+  size_t size = 0;  // of its spelling; 0 if there is none
+
+  bool leads() const { return code < 0xDC00; }
+};
+
+// Spelled as an escape, or in the three bytes that UTF-8 would give it if it allowed surrogates.
+Surrogate surrogate_at(std::string_view text) {
+  const auto byte = [&](size_t index) -> unsigned { return static_cast<uint8_t>(text[index]); };
+  if (text.size() >= 3 && byte(0) == 0xED && (byte(1) & 0xE0) == 0xA0 && (byte(2) & 0xC0) == 0x80) {
+    return {0xD000 | (byte(1) & 0x3F) << 6 | (byte(2) & 0x3F), 3};
+  }
+  unsigned code = 0;
+  if (text.size() >= 6 && text.starts_with("\\u")) std::from_chars(text.data() + 2, text.data() + 6, code, 16);
+  return code >= 0xD800 && code <= 0xDFFF ? Surrogate{code, 6} : Surrogate{};
+}
+
 }  // namespace
 
+std::optional<std::string> repair_json(std::string_view text) {
+  std::string repaired;
+  size_t copied = 0;
+  bool in_string = false;
+  for (size_t at = 0, size = 0; at < text.size(); at += size) {
+    const char letter = text[at];
+    size = letter == '\\' ? 2 : 1;
+    if (letter == '"') in_string = !in_string;
+    if (!in_string || (letter != '\\' && letter != '\xED' && letter != '\0')) continue;
+
+    std::string mended = "\\u0000";
+    if (letter != '\0') {
+      const Surrogate first = surrogate_at(text.substr(at));
+      if (first.size == 0) continue;
+      const Surrogate second = surrogate_at(text.substr(at + first.size));
+      const bool paired = first.leads() && !second.leads();
+      size = first.size + (paired ? second.size : 0);
+      if (size == sizeof R"(\ud83d\ude00)" - 1) continue;
+      mended = paired ? fmt::format("\\u{:x}\\u{:x}", first.code, second.code) : "\\ufffd";
+    }
+    repaired.append(text.substr(copied, at - copied)).append(mended);
+    copied = at + size;
+  }
+  if (copied == 0) return std::nullopt;
+  return std::move(repaired.append(text.substr(copied)));
+}
+
 Json parse_json(std::string_view text, const std::string& field) {
+  const std::optional<std::string> repaired = repair_json(text);
+  if (repaired) text = *repaired;
   LimitedBuilder builder(field);
   if (const auto offset = find_invalid_utf8(text)) builder.refuse(fmt::format("not UTF-8 at byte {}", *offset));
   // The library would take it for the end, and ignore the rest.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>  // whoever uses a Json includes <nlohmann/json.hpp>, which is slow to compile
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -15,7 +16,12 @@ inline constexpr int kMaxJsonKeys = 10'000;  // in one object
 
 // The one way to parse JSON that a client sent. Throws InvalidInput for `field` if the text is malformed, is not UTF-8
 // or passes a limit. A byte order mark is skipped; of a repeated key, the first position and the last value are kept.
+// In a string, half a surrogate pair becomes U+FFFD and a NUL needs no escape: clients that cut or quote a tool's
+// output send both, and would send them again in every later turn.
 Json parse_json(std::string_view text, const std::string& field);
+
+// What parse_json() makes of those two faults. Nothing if the text has neither.
+std::optional<std::string> repair_json(std::string_view text);
 
 // UTF-8 text as a JSON string, quotes included.
 std::string json_string(std::string_view text);

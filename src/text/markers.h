@@ -7,6 +7,7 @@
 
 namespace sluice::marker {
 
+inline constexpr std::string_view kStartOfTurn = "]~b]";
 inline constexpr std::string_view kEndOfTurn = "[e~[";
 inline constexpr std::string_view kThinkOpen = "<mm:think>";
 inline constexpr std::string_view kThinkClose = "</mm:think>";
@@ -18,7 +19,7 @@ inline constexpr std::string_view kCallsOpen = "]<]minimax[>[<tool_call>";
 // so that a history has the tokens that the model wrote.
 inline constexpr auto kControl = std::to_array<std::string_view>({
     "]~!b[",
-    "]~b]",
+    kStartOfTurn,
     kEndOfTurn,
     "]!p~[",
     "]!d~[",

@@ -24,32 +24,42 @@ size_t start_of_calls(std::string_view text, bool at_end) {
 
 }  // namespace
 
-ReplyParser::ReplyParser(const Tokenizer& tokenizer, State state, std::vector<std::string> stop_strings)
+ReplyParser::ReplyParser(const Tokenizer& tokenizer, State state, std::vector<std::string> stop_strings,
+                         TextOptions options)
     : tokenizer_(&tokenizer),
       end_of_turn_(tokenizer.find(marker::kEndOfTurn)),
       state_(state),
-      stops_(std::move(stop_strings)) {}
+      options_(std::move(options)),
+      stops_(std::move(stop_strings), options_.keep_stop) {}
 
 ReplyParser ReplyParser::for_chat(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
-                                  std::vector<std::string> stop_strings, ToolUse tools) {
+                                  std::vector<std::string> stop_strings, ToolUse tools, TextOptions options) {
   // Only the last token tells: the instructions in every prompt quote both markers.
   const std::string_view last = prompt.empty() ? std::string_view() : tokenizer.bytes(prompt.back());
   State state = State::kUndecided;
   if (last == marker::kThinkOpen) state = State::kAfterOpener;
   if (last == marker::kThinkClose) state = State::kAfterCloser;
-  ReplyParser parser(tokenizer, state, std::move(stop_strings));
+  ReplyParser parser(tokenizer, state, std::move(stop_strings), std::move(options));
   parser.calls_.emplace(std::move(tools.schemas));
   parser.calls_allowed_ = tools.allowed;
   return parser;
 }
 
-ReplyParser ReplyParser::for_completion(const Tokenizer& tokenizer, std::vector<std::string> stop_strings) {
-  return {tokenizer, State::kContent, std::move(stop_strings)};
+ReplyParser ReplyParser::for_completion(const Tokenizer& tokenizer, std::vector<std::string> stop_strings,
+                                        TextOptions options) {
+  return {tokenizer, State::kContent, std::move(stop_strings), std::move(options)};
+}
+
+bool ReplyParser::is_skipped(TokenId token) const {
+  if (token == end_of_turn_) return true;
+  // In the reasoning, calls wait in `pending_`.
+  return options_.skip_special && tokenizer_->is_special(token) &&
+         !(calls_ && (calls_->in_markup() || pending_.starts_with(marker::kNamespace)));
 }
 
 // Markers are matched as text, since the model sometimes spells them in ordinary tokens.
 void ReplyParser::push(TokenId token, std::vector<ReplyEvent>& events) {
-  if (stop_string() || token == end_of_turn_) return;
+  if (stop_string() || is_skipped(token)) return;
   pending_ += tokenizer_->bytes(token);
   pending_sources_.resize(pending_.size(), position_++);
   advance(/*at_end=*/false, events);
@@ -115,19 +125,25 @@ void ReplyParser::read_content(bool at_end, std::vector<ReplyEvent>& events) {
     emit(ReplyEvent::Kind::kContent, std::move(text), parsed);
   }
   for (ReplyEvent& event : parsed) pass_on(std::move(event), events);
-  if (at_end) emit(ReplyEvent::Kind::kContent, stops_.finish(), events);
+  if (at_end) release_content(events);
 }
 
 void ReplyParser::pass_on(ReplyEvent event, std::vector<ReplyEvent>& events) {
   using Kind = ReplyEvent::Kind;
   if (stop_string()) return;
   if (event.kind == Kind::kContent) {
-    emit(Kind::kContent, stops_.push(event.text), events);
+    emit(Kind::kContent, stops_.push(options_.stop_patterns.push(event.text, options_.keep_stop)), events);
   } else if (calls_allowed_) {
-    if (event.kind == Kind::kCallStart) emit(Kind::kContent, stops_.finish(), events);
+    if (event.kind == Kind::kCallStart) release_content(events);
+    if (stop_string()) return;
     if (event.kind == Kind::kCallEnd) called_tools_ = true;
     emit(event.kind, std::move(event.text), events);
   }
+}
+
+void ReplyParser::release_content(std::vector<ReplyEvent>& events) {
+  emit(ReplyEvent::Kind::kContent, stops_.push(options_.stop_patterns.finish()), events);
+  emit(ReplyEvent::Kind::kContent, stops_.finish(), events);
 }
 
 void ReplyParser::drop_pending(size_t count) {

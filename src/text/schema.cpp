@@ -88,7 +88,9 @@ std::optional<std::string> read_literal(std::string_view text, unsigned types) {
   if (text[0] == '[') spelled = kArray;
   if (text[0] == '{') spelled = kObject;
   try {
-    if ((types & spelled) && depth_of(parse_json(text, "")) <= kMaxArgumentDepth) return std::string(text);
+    if ((types & spelled) && depth_of(parse_json(text, "")) <= kMaxArgumentDepth) {
+      return repair_json(text).value_or(std::string(text));
+    }
   } catch (const InvalidInput&) {
     return std::nullopt;
   }

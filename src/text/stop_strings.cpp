@@ -11,7 +11,7 @@ void StopStrings::Matcher::advance(char byte) {
   if (stop[matched] == byte) ++matched;
 }
 
-StopStrings::StopStrings(std::vector<std::string> stops) {
+StopStrings::StopStrings(std::vector<std::string> stops, bool keep) : keep_(keep) {
   std::erase(stops, "");
   std::ranges::sort(stops, std::greater(), &std::string::size);
   for (std::string& stop : stops) {
@@ -33,7 +33,7 @@ std::string StopStrings::push(std::string_view text) {
       matcher.advance(byte);
       if (matcher.matched == matcher.stop.size()) {
         found_ = matcher.stop;
-        held_.resize(held_.size() - matcher.matched);
+        if (!keep_) held_.resize(held_.size() - matcher.matched);
         return finish();
       }
     }

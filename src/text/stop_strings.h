@@ -12,8 +12,8 @@ namespace sluice {
 // that is completed first wins (the longest, if several are), so it does not matter how the text is cut up.
 class StopStrings {
  public:
-  // Empty strings are ignored.
-  explicit StopStrings(std::vector<std::string> stops);
+  // Empty strings are ignored. With `keep`, the stop string is passed on too.
+  explicit StopStrings(std::vector<std::string> stops, bool keep = false);
 
   // Returns the text that is now known to come before any stop string.
   std::string push(std::string_view text);
@@ -33,6 +33,7 @@ class StopStrings {
   };
 
   std::vector<Matcher> matchers_;  // longest first
+  bool keep_;
   std::string held_;
   std::optional<std::string> found_;
 };

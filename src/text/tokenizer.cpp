@@ -18,7 +18,8 @@ struct Tokenizer::Impl {
   explicit Impl(TokenizerFile file)
       : tokens(std::move(file.tokens)),
         splitter(file.split_pattern),
-        bpe(std::span(tokens).first(file.ordinary_count), file.merges) {
+        bpe(std::span(tokens).first(file.ordinary_count), file.merges),
+        special(std::move(file.special)) {
     std::ranges::sort(file.added, std::greater(), [&](TokenId id) { return tokens[id].size(); });
     for (const TokenId id : file.added) added[static_cast<uint8_t>(tokens[id].front())].push_back(id);
   }
@@ -37,6 +38,7 @@ struct Tokenizer::Impl {
   std::vector<std::string> tokens;
   WordSplitter splitter;
   Bpe bpe;
+  std::vector<TokenId> special;
   std::array<std::vector<TokenId>, 256> added;  // by first byte, longest first
 };
 
@@ -82,6 +84,8 @@ std::string Tokenizer::decode(std::span<const TokenId> tokens) const {
 std::string_view Tokenizer::bytes(TokenId id) const {
   return id >= 0 && id < size() ? impl_->tokens[id] : std::string_view();
 }
+
+bool Tokenizer::is_special(TokenId id) const { return std::ranges::count(impl_->special, id) > 0; }
 
 int Tokenizer::size() const { return static_cast<int>(impl_->tokens.size()); }
 

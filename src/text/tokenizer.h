@@ -34,6 +34,7 @@ class Tokenizer {
 
   // May be part of a character (see Utf8Stream). Empty for an id that has no text.
   std::string_view bytes(TokenId id) const;
+  bool is_special(TokenId id) const;
   // Ids from 0 to size() - 1 have text. A model may have more logit rows; those must never be sampled.
   int size() const;
   // The one token, added or ordinary, whose bytes are `text`.

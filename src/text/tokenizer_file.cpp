@@ -147,6 +147,7 @@ void read_added_token(const Node& token, const json& vocabulary, TokenizerFile& 
   if (id == file.tokens.size()) file.tokens.push_back(content);
   if (file.tokens[id] != content) fail("{} (\"{}\") stands for other bytes in the vocabulary", token.path, content);
   file.added.push_back(static_cast<TokenId>(id));
+  if (token["special"].value == true) file.special.push_back(static_cast<TokenId>(id));
 }
 
 json parse(std::string_view text) {

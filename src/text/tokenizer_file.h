@@ -16,6 +16,7 @@ struct TokenizerFile {
   int ordinary_count = 0;
   std::vector<std::pair<std::string, std::string>> merges;  // the first is applied first
   std::vector<TokenId> added;
+  std::vector<TokenId> special;  // those of them that the file calls so
 };
 
 // Throws Error if the file is malformed, or its pipeline is not the one that Tokenizer implements.

@@ -7,6 +7,8 @@
 
 namespace sluice {
 
+inline bool starts_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
+
 // The offset of the first byte that is not part of a well-formed character.
 std::optional<size_t> find_invalid_utf8(std::string_view bytes);
 

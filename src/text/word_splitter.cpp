@@ -1,32 +1,18 @@
 #include "text/word_splitter.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-#include <array>
 #include <cstdint>
 #include <limits>
-#include <new>
 #include <string>
 
 #include "base/fail.h"
+#include "text/pcre.h"
 
 namespace sluice {
 namespace {
 
-template <typename T>
-std::unique_ptr<T, void (*)(T*)> own(T* pointer, void (*release)(T*)) {
-  if (pointer == nullptr) throw std::bad_alloc();
-  return {pointer, release};
-}
-
-PCRE2_SPTR code_units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
-
-std::string describe(int error) {
-  std::array<PCRE2_UCHAR, 256> message{};
-  pcre2_get_error_message(error, message.data(), message.size());
-  return reinterpret_cast<const char*>(message.data());
-}
+using pcre::code_units;
+using pcre::describe;
+using pcre::own;
 
 // PCRE2's \s also matches U+180E, which stopped being white space in Unicode 6.3.
 std::string with_unicode_spaces(std::string_view pattern) {

@@ -21,7 +21,7 @@ AnswerPart take_all(Answer& answer) {
   for (int attempt = 0; attempt < 1000; ++attempt) {
     const AnswerPart part = answer.take();
     bytes += part.bytes;
-    if (part.last) return {bytes, true, part.status};
+    if (part.last) return {bytes, true, part.error};
   }
   throw Error("the answer never ended");
 }
@@ -235,11 +235,11 @@ TEST_F(Replies, AnEngineErrorFailsThatRequestAlone) {
     engine.send(id, {.finish = FinishReason::kError, .error = "the logits are not finite"});
   }
   const AnswerPart failure = take_all(*whole);
-  EXPECT_EQ(failure.status, 500);
-  EXPECT_EQ(json(failure.bytes)["error"]["message"], "the logits are not finite");
+  EXPECT_EQ(failure.error.value().status(), 500);
+  EXPECT_STREQ(failure.error->what(), "the logits are not finite");
   const std::vector<Json> chunks = chunks_of(*streamed);
   EXPECT_EQ(chunks.at(0)["choices"][0]["text"], "B");
-  EXPECT_EQ(chunks.at(1), json(failure.bytes));
+  EXPECT_EQ(chunks.at(1), json(openai_error(*failure.error)));
 
   engine.play(2, {'C'}, FinishReason::kLength);
   EXPECT_EQ(body_of(*bystander)["choices"][0]["text"], "C");

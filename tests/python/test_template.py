@@ -147,6 +147,13 @@ def reference(request, probe, model):
 
 @pytest.mark.parametrize("model", ["own", *MODELS])
 def test_random_conversations(probe, reference, model):
+    if model == "MiniMax-M3":  # it drops later system messages, which Sluice renders as M3.1's template does
+        user_branch = "{%- elif message.role == 'user' -%}"
+        late_branch = (
+            "{%- elif message.role in ['system', 'developer'] and message.content -%}"
+            "{{- bos_token ~ 'developer\\n' ~ build_developer_message(message) ~ eos_token ~ '\\n' }}"
+        )
+        reference.chat_template = reference.chat_template.replace(user_branch, late_branch + user_branch)
     rng = random.Random(1)
     refused = 0
     for _ in range(300):

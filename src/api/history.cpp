@@ -1,0 +1,82 @@
+#include "api/history.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <span>
+#include <utility>
+
+#include "api/errors.h"
+#include "text/scan.h"
+
+namespace sluice {
+namespace {
+
+// Only a message that is being continued may leave its reasoning open.
+void part_reasoning(Message& message, bool may_be_open) {
+  message.reasoning.emplace();
+  const std::string whole = message.text();
+  const std::string_view text = without_leading_space(whole);
+  if (text.starts_with(kMarkerFrame.close)) message.content = {{std::string(text.substr(kMarkerFrame.close.size()))}};
+  for (const ReasoningFrame& frame : {kMarkerFrame, kHostedFrame, ReasoningFrame{"<think>", "</think>"}}) {
+    if (!text.starts_with(frame.open)) continue;
+    const std::string_view rest = text.substr(frame.open.size());
+    const size_t close = rest.find(frame.close);
+    if (rest.find(trimmed(frame.close)) == std::string_view::npos ? !may_be_open : close == std::string_view::npos) {
+      continue;
+    }
+    message.reasoning = rest.substr(0, close);
+    message.content = {{close == std::string_view::npos ? "" : std::string(rest.substr(close + frame.close.size()))}};
+    return;
+  }
+}
+
+void order_results(const std::vector<ToolCall>& calls, std::span<Message> results) {
+  std::multimap<std::string_view, size_t> unanswered;
+  for (size_t call = 0; call < calls.size(); ++call) unanswered.emplace(calls[call].id, call);
+  std::multimap<size_t, Message> ordered;
+  for (Message& result : results) {
+    size_t place = calls.size();
+    if (const auto [match, past] = unanswered.equal_range(result.tool_call_id); match != past) {
+      place = unanswered.extract(match).mapped();
+    }
+    ordered.emplace(place, std::move(result));
+  }
+  std::ranges::transform(ordered, results.begin(), [](auto& entry) { return std::move(entry.second); });
+}
+
+bool is_empty_reply(const Message& message) {
+  return message.role == Role::kAssistant && message.text().empty() && message.reasoning->empty() &&
+         message.tool_calls.empty();
+}
+
+}  // namespace
+
+ContentPart note_for_unusable(std::string_view kind) {
+  std::string name = in_quotes(kind);
+  for (const std::string_view known : {"image", "video", "audio", "document", "file"}) {
+    if (kind.find(known) != std::string_view::npos) name = known;
+  }
+  return {fmt::format("[{} omitted: this server cannot show it to you]", name)};
+}
+
+void settle_history(Conversation& conversation) {
+  std::vector<Message>& messages = conversation.messages;
+  for (auto message = messages.begin(); message != messages.end(); ++message) {
+    if (message->role != Role::kAssistant) continue;
+    const auto next = message + 1;
+    if (message->reasoning.value_or("").empty()) {
+      part_reasoning(*message, conversation.continue_final_message && next == messages.end());
+    }
+    const auto past = std::find_if(next, messages.end(), [](const Message& one) { return one.role != Role::kTool; });
+    order_results(message->tool_calls, {next, past});
+  }
+  if (conversation.continue_final_message && !messages.empty() && is_empty_reply(messages.back())) {
+    messages.pop_back();
+    conversation.continue_final_message = false;
+    conversation.add_generation_prompt = true;
+  }
+}
+
+}  // namespace sluice

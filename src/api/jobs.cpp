@@ -1,0 +1,122 @@
+#include "api/jobs.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "api/history.h"
+#include "api/ids.h"
+#include "api/wire.h"
+#include "text/markers.h"
+
+namespace sluice {
+namespace {
+
+// The end of a turn counts even where generation_config.json is missing or does not name it.
+std::vector<TokenId> stop_tokens(const ReplyOptions& options, const ServedModel& model) {
+  std::vector<TokenId> tokens;
+  if (!options.ignore_eos) {
+    tokens = model.defaults.stop_tokens;
+    const std::optional<TokenId> end_of_turn = model.tokenizer.find(marker::kEndOfTurn);
+    if (end_of_turn && std::ranges::find(tokens, *end_of_turn) == tokens.end()) tokens.push_back(*end_of_turn);
+  }
+  tokens.insert(tokens.end(), options.stop_tokens.begin(), options.stop_tokens.end());
+  return tokens;
+}
+
+GenerationRequest make_request(std::vector<TokenId> prompt, const ReplyOptions& options, const ServedModel& model,
+                               const std::string& field) {
+  if (prompt.empty()) throw InvalidInput(field, field + " must not be empty");
+  if (const auto kept = options.kept_prompt_tokens; kept && *kept < std::ssize(prompt)) {
+    prompt.erase(prompt.begin(), prompt.end() - *kept);
+  }
+  const int window = model.generator.window();
+  if (std::ssize(prompt) + (options.max_tokens > 0 ? 1 : 0) > window) {
+    throw ContextOverflow(std::ssize(prompt), window, field);
+  }
+  const int room = window - static_cast<int>(prompt.size());
+  GenerationRequest request{.prompt = std::move(prompt),
+                            .sampling = options.sampling,
+                            .max_tokens = std::min(options.max_tokens, room),
+                            .stop_tokens = stop_tokens(options, model),
+                            .logprobs = options.logprobs,
+                            .prompt_logprobs = options.prompt_logprobs};
+  request.sampling.seed = options.seed ? *options.seed : random_bits();
+  return request;
+}
+
+Job chat_job(std::vector<TokenId> prompt, const std::vector<Tool>& tools, const ReplyOptions& options,
+             const ServedModel& model, const std::string& field) {
+  GenerationRequest request = make_request(std::move(prompt), options, model, field);
+  ReplyParser parser =
+      ReplyParser::for_chat(model.tokenizer, request.prompt, options.stop_strings,
+                            {ToolSchemas(tools), options.rules.tool_choice != ToolChoice::kNone}, options.text);
+  return {std::move(request), std::move(parser)};
+}
+
+std::vector<Job> with_choices(Job first, int choices) {
+  std::vector<Job> jobs;
+  jobs.reserve(choices);
+  jobs.push_back(std::move(first));
+  while (std::ssize(jobs) < choices) {
+    Job& job = jobs.emplace_back(jobs.back());
+    ++job.request.sampling.seed;
+    job.repeats_prompt = true;
+  }
+  return jobs;
+}
+
+void apply_defaults(const ChatDefaults& defaults, Conversation& conversation) {
+  if (!conversation.thinking) conversation.thinking = defaults.thinking;
+  if (!conversation.effort && conversation.thinking != Thinking::kDisabled) conversation.effort = defaults.effort;
+  Json variables = parse_json(defaults.variables_json, "");
+  if (variables.empty()) return;
+  variables.update(parse_json(conversation.variables_json, "chat_template_kwargs"));
+  conversation.variables_json = to_text(variables);
+}
+
+std::vector<TokenId> settle_and_encode(Conversation& conversation, const ServedModel& model) {
+  apply_defaults(model.chat_defaults, conversation);
+  settle_history(conversation);
+  return model.chat_template.encode(conversation, model.tokenizer);
+}
+
+}  // namespace
+
+ContextOverflow::ContextOverflow(int64_t prompt_tokens, int window, const std::string& field)
+    : ApiError(400,
+               fmt::format("This model's maximum context length is {} tokens. However, your request has {} input "
+                           "tokens, which leaves no room for a reply. Shorten the {}.",
+                           window, prompt_tokens, field),
+               "context_length_exceeded", field),
+      prompt_tokens_(prompt_tokens) {}
+
+std::vector<TokenId> chat_prompt(Conversation conversation, const ServedModel& model) {
+  return settle_and_encode(conversation, model);
+}
+
+std::vector<Job> chat_jobs(Conversation conversation, const ReplyOptions& options, const ServedModel& model,
+                           const std::string& field) {
+  check_queue(model);
+  Job job = chat_job(settle_and_encode(conversation, model), conversation.tools, options, model, field);
+  if (conversation.continue_final_message) {
+    const bool in_content = !conversation.messages.back().text().empty();
+    job.parser.resume_in(in_content ? ReplyEvent::Kind::kContent : ReplyEvent::Kind::kReasoning);
+  }
+  return with_choices(std::move(job), options.choices);
+}
+
+std::vector<Job> chat_jobs(std::vector<TokenId> prompt, const std::vector<Tool>& tools, const ReplyOptions& options,
+                           const ServedModel& model, const std::string& field) {
+  return with_choices(chat_job(std::move(prompt), tools, options, model, field), options.choices);
+}
+
+std::vector<Job> completion_jobs(std::vector<TokenId> prompt, const ReplyOptions& options, const ServedModel& model,
+                                 const std::string& field) {
+  return with_choices({make_request(std::move(prompt), options, model, field),
+                       ReplyParser::for_completion(model.tokenizer, options.stop_strings, options.text)},
+                      options.choices);
+}
+
+}  // namespace sluice

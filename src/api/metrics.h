@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/generator.h"
+
+namespace sluice {
+
+// Counts what the server has done, under vLLM's names so that its dashboards work. As there, each of a request's
+// choices is a request. Every method may be called from any thread.
+class Metrics {
+ public:
+  using Clock = std::chrono::steady_clock;
+  enum class Outcome { kStop, kLength, kAbort, kError };
+
+  // One reply's course. Its owner sets the first two.
+  struct Course {
+    Clock::time_point arrived;
+    int64_t prompt_tokens = 0;
+    int64_t reply_tokens = 0;
+    std::optional<Clock::time_point> first_update;
+    Clock::time_point last_update;
+  };
+
+  Metrics();
+
+  void count_update(Course& course, Clock::time_point when, int64_t new_tokens, int64_t cached_tokens);
+  void count_end(const Course& course, Outcome outcome);
+  void count_refusal();
+
+  // In Prometheus's text format.
+  std::string report(std::string_view model_name, const EngineStats& engine) const;
+
+ private:
+  struct Histogram {
+    explicit Histogram(std::span<const double> upper_bounds) : bounds(upper_bounds), counts(bounds.size() + 1) {}
+    void observe(double value);
+
+    std::span<const double> bounds;
+    std::vector<int64_t> counts;  // the last is for values past every bound
+    double sum = 0;
+  };
+
+  mutable std::mutex mutex_;
+  int64_t prompt_tokens_ = 0;
+  int64_t cached_tokens_ = 0;
+  int64_t reply_tokens_ = 0;
+  int64_t refusals_ = 0;
+  std::array<int64_t, 4> outcomes_{};
+  Histogram first_token_, between_tokens_, per_token_, decoding_, whole_, prompt_sizes_, reply_sizes_;
+};
+
+}  // namespace sluice
