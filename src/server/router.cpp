@@ -8,7 +8,9 @@
 #include <array>
 #include <utility>
 
+#include "api/anthropic_routes.h"
 #include "api/endpoints.h"
+#include "api/responses_routes.h"
 
 namespace sluice {
 namespace {
@@ -27,6 +29,13 @@ struct Route {
 constexpr auto kRoutes = std::to_array<Route>({
     {Verb::kPost, "/v1/chat/completions", create_chat_completion},
     {Verb::kPost, "/v1/completions", create_completion},
+    {Verb::kPost, "/v1/responses", create_response},
+    {Verb::kPost, "/v1/responses/input_tokens", count_response_tokens},
+    {Verb::kPost, "/v1/messages", create_message, anthropic_error},
+    {Verb::kPost, "/v1/messages/count_tokens", count_message_tokens, anthropic_error},
+    {Verb::kPost, "/anthropic/v1/messages", create_message, anthropic_error},
+    {Verb::kPost, "/anthropic/v1/messages/count_tokens", count_message_tokens, anthropic_error},
+    {Verb::kGet, "/anthropic/v1/models", list_anthropic_models, anthropic_error},
     {Verb::kGet, "/v1/models", list_models},
     {Verb::kPost, "/tokenize", tokenize},
     {Verb::kPost, "/detokenize", detokenize},

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from scripted import ScriptedServer
+
 ROOT = Path(__file__).resolve().parents[2]
 START_TIMEOUT_S = 180
 REQUEST_TIMEOUT_S = 600
@@ -137,3 +139,21 @@ def device(request, serve):
                 raise
             pytest.skip(cause[0])
     return request.param
+
+
+@pytest.fixture
+def scripted(bin_dir, tmp_path_factory):
+    """`scripted(**settings)` starts a ScriptedServer, which runs until the test ends."""
+    with contextlib.ExitStack() as running:
+        yield lambda **settings: running.enter_context(
+            ScriptedServer(bin_dir, tmp_path_factory.mktemp("scripted"), **settings)
+        )
+
+
+@pytest.fixture(params=["own", "MiniMax-M3", "MiniMax-M3.1-Flash"])
+def scripted_with_template(request, scripted):
+    """A ScriptedServer with a roomy window, once for each chat template."""
+    if request.param == "own":
+        return scripted(window=65536)
+    source = request.getfixturevalue("real_dir") / request.param / "chat_template.jinja"
+    return scripted(window=65536, chat_template=source.read_text())

@@ -1,40 +1,84 @@
-// The real HTTP server and APIs over a scripted engine, so that the Python tests can show well-formed replies to the
-// official clients. Each line of input is the JSON {"text", "step"}: the next request's reply, and how many of its
-// tokens come at a time. It serves until its input ends.
+// The real HTTP server and APIs over a scripted engine, so that the Python tests can show well-formed replies to real
+// clients. It prints its URL, and serves until its input ends. Every key below but `text` may be left out.
+//
+// Its argument is a JSON object: `api_key`, `chat_template` (the source), `window`, `max_queued`, `body_bytes`,
+// `ping_ms`, `loading` (it never becomes ready), and `log`, a file that gains a line of JSON for each request.
+//
+// Each line of input is the next request's reply, as a JSON object: its `text`, how many tokens come in a `step`, how
+// many of the prompt's were `cached`, and an `error` with which the engine then fails.
 
+#include <chrono>
+#include <fstream>
 #include <iostream>
-#include <nlohmann/json.hpp>
+#include <semaphore>
 
 #include "api/scripted_model.h"
+#include "api/wire.h"
 #include "server/http_server.h"
-#include "text/json.h"
 #include "text/markers.h"
 
 namespace sluice {
 namespace {
 
-void serve() {
+// An agent takes a while to start, and to run a tool.
+constexpr std::chrono::minutes kPatience{2};
+
+HttpLimits read_limits(const Json& settings) {
+  HttpLimits limits;
+  limits.body_bytes = settings.value("body_bytes", limits.body_bytes);
+  limits.ping = std::chrono::milliseconds(settings.value("ping_ms", limits.ping.count()));
+  return limits;
+}
+
+Json describe(const GenerationRequest& request, const Tokenizer& tokenizer) {
+  return {{"prompt", tokenizer.decode(request.prompt)},
+          {"prompt_tokens", request.prompt.size()},
+          {"max_tokens", request.max_tokens},
+          {"temperature", request.sampling.temperature},
+          {"top_k", request.sampling.top_k},
+          {"top_p", request.sampling.top_p}};
+}
+
+void play(const Json& reply, RequestId id, ScriptedModel& model) {
+  const std::string text = reply.at("text");
+  const std::vector<TokenId> tokens = model.tokenizer.encode(text);
+  if (reply.contains("cached")) model.engine.send(id, {.cached_tokens = reply.at("cached")});
+  if (reply.contains("error")) {
+    model.engine.send(id, update_of(tokens));
+    model.engine.send(id, {.finish = FinishReason::kError, .error = reply.at("error")});
+    return;
+  }
+  const FinishReason finish = text.ends_with(marker::kEndOfTurn) ? FinishReason::kStop : FinishReason::kLength;
+  model.engine.play(id, tokens, finish, reply.value("step", 1));
+}
+
+void serve(const Json& settings) {
+  std::counting_semaphore<> arrivals(0);
   ScriptedModel model;
-  Router router(std::nullopt);
-  router.open(model.served);
-  const HttpServer server("127.0.0.1", 0, router);
+  model.engine.before_submit = [&arrivals](const GenerationRequest&) { arrivals.release(); };
+  model.served.max_queued = settings.value("max_queued", model.served.max_queued);
+  if (settings.contains("chat_template")) model.chat_template = ChatTemplate(settings.value("chat_template", ""));
+
+  Router router(settings.contains("api_key") ? std::optional(settings.value("api_key", "")) : std::nullopt);
+  if (!settings.value("loading", false)) router.open(model.served);
+  const HttpServer server("127.0.0.1", 0, router, read_limits(settings));
   std::cout << server.url() << '\n' << std::flush;
 
+  std::ofstream log(settings.value("log", "/dev/null"));
   RequestId id = 0;
-  for (std::string line; std::getline(std::cin, line);) {
-    const Json reply = parse_json(line, "reply");
-    const std::string text = reply.at("text");
-    const FinishReason finish = text.ends_with(marker::kEndOfTurn) ? FinishReason::kStop : FinishReason::kLength;
-    model.engine.play(id++, model.tokenizer.encode(text), finish, reply.at("step"));
+  for (std::string line; std::getline(std::cin, line); ++id) {
+    if (!arrivals.try_acquire_for(kPatience)) throw Error("no request came");
+    log << to_text(describe(model.engine.request(id), model.tokenizer)) << '\n' << std::flush;
+    play(parse_json(line, "reply"), id, model);
   }
 }
 
 }  // namespace
 }  // namespace sluice
 
-int main() {
+int main(int argc, char** argv) {
   try {
-    sluice::serve();
+    sluice::serve(sluice::parse_json(argc > 1 ? argv[1] : "{}", "settings"));
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
     return 1;

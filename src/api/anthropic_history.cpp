@@ -1,0 +1,140 @@
+#include "api/anthropic_history.h"
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "api/carried_reasoning.h"
+#include "api/errors.h"
+#include "api/field_shortcuts.h"
+#include "api/history.h"
+#include "api/turns.h"
+
+namespace sluice {
+namespace {
+
+// Claude Code opens `system` with a line that changes from one request to the next, which would defeat a prefix cache.
+std::string_view without_billing_header(std::string_view text) {
+  if (!text.starts_with("x-anthropic-billing-header:")) return text;
+  const size_t line_end = text.find('\n');
+  return line_end == std::string_view::npos ? std::string_view() : text.substr(line_end + 1);
+}
+
+// A string counts as one text block.
+std::vector<Field> blocks_of(const Field& content) {
+  if (content.is_string()) return {content};
+  if (content && !content.is_list()) content.reject("must be a string or a list of blocks");
+  return items_of(content);
+}
+
+std::string_view type_of(const Field& block) {
+  return block.is_string() ? "text" : std::string_view(block.object()["type"].string());
+}
+
+class HistoryReader {
+ public:
+  explicit HistoryReader(AnthropicTools& tools) : tools_(tools) {}
+
+  std::vector<Message> read(const Field& body) && {
+    std::string system;
+    for (const Field& block : blocks_of(body["system"]))
+      append_block(system, without_billing_header(block_text(block)));
+    turns_.add_message(Role::kSystem, std::move(system));
+
+    const Field messages = body["messages"];
+    if (messages.size() == 0) messages.reject("must be a list of at least one message");
+    for (const Field& message : items_of(messages)) read_message(message);
+    return std::move(turns_).finish();
+  }
+
+ private:
+  void read_message(const Field& message) {
+    const std::string& role = message.object()["role"].string();
+    const Field content = message["content"];
+    if (!content && role != "assistant") content.reject("is required, and must be a string or a list of blocks");
+    if (role == "user") {
+      read_user(content);
+    } else if (role == "assistant") {
+      for (const Field& block : blocks_of(content)) read_assistant(block);
+    } else if (role == "system") {
+      turns_.add_message(Role::kSystem, text_of(content));
+    } else {
+      message["role"].reject("must be user, assistant or system, not " + in_quotes(role));
+    }
+  }
+
+  void read_user(const Field& content) {
+    std::string text;
+    bool has_results = false;
+    for (const Field& block : blocks_of(content)) {
+      if (type_of(block) == "tool_result") {
+        has_results = true;
+        turns_.add_result(block["tool_use_id"].string(),
+                          (block["is_error"].flag() ? "Error: " : "") + text_of(block["content"]));
+      } else {
+        append_block(text, block_text(block));
+      }
+    }
+    if (!text.empty() || !has_results) turns_.add_message(Role::kUser, std::move(text));
+  }
+
+  void read_assistant(const Field& block) {
+    const std::string_view type = type_of(block);
+    if (type == "thinking") {
+      const std::string_view shown = string_or_empty(block["thinking"]);
+      turns_.add_reasoning(shown.empty() ? carried_reasoning(string_or_empty(block["signature"])) : shown);
+    } else if (type == "tool_use") {
+      const Field input = block["input"];
+      turns_.add_call({.id = block["id"].string(),
+                       .name = read_name(block["name"]),
+                       .arguments_json = input ? input.object_text() : "{}"});
+    } else if (type != "redacted_thinking") {
+      turns_.add_reply_text(block_text(block));
+    }
+  }
+
+  std::string text_of(const Field& content) {
+    std::string text;
+    for (const Field& block : blocks_of(content)) append_block(text, block_text(block));
+    return text;
+  }
+
+  std::string block_text(const Field& block) {
+    const std::string_view type = type_of(block);
+    if (type == "text") return block.is_string() ? block.string() : block["text"].string();
+    if (type == "document") return document_text(block);
+    if (type == "search_result") return titled({block["title"], block["source"]}, text_of(block["content"]));
+    if (type == "tool_reference") return tools_.load(block["tool_name"].string());
+    if (type == "tool_addition") return tools_.add(block["tool"]);
+    if (type == "tool_removal") return AnthropicTools::remove(block["tool"]);
+    return note_for_unusable(type).text;
+  }
+
+  std::string document_text(const Field& block) {
+    const Field source = block["source"];
+    const std::string_view type = string_or_empty(source["type"]);
+    std::string text = note_for_unusable("document").text;
+    if (type == "text") text = source["data"].string();
+    if (type == "content") text = text_of(source["content"]);
+    return titled({block["title"], block["context"]}, text);
+  }
+
+  static std::string titled(std::initializer_list<Field> headings, std::string_view body) {
+    std::string text;
+    for (const Field& heading : headings) append_block(text, string_or_empty(heading));
+    append_block(text, body);
+    return text;
+  }
+
+  AnthropicTools& tools_;
+  Turns turns_;
+};
+
+}  // namespace
+
+std::vector<Message> read_anthropic_history(const Field& body, AnthropicTools& tools) {
+  return HistoryReader(tools).read(body);
+}
+
+}  // namespace sluice

@@ -1,0 +1,101 @@
+#include "api/responses_history.h"
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "api/carried_reasoning.h"
+#include "api/errors.h"
+#include "api/field_shortcuts.h"
+#include "api/history.h"
+#include "api/responses_tools.h"
+#include "api/turns.h"
+#include "api/wire.h"
+
+namespace sluice {
+namespace {
+
+std::string part_text(const Field& part) {
+  const std::string& type = part.object()["type"].string();
+  if (type == "text" || type.ends_with("_text")) return part["text"].string();
+  return type == "refusal" ? part["refusal"].string() : note_for_unusable(type).text;
+}
+
+std::string text_of(const Field& content) {
+  if (content.is_string()) return content.string();
+  if (content && !content.is_list()) content.reject("must be a string or a list of parts");
+  std::string text;
+  for (const Field& part : items_of(content)) append_block(text, part_text(part));
+  return text;
+}
+
+// The fullest form that the client kept.
+std::string reasoning_of(const Field& item) {
+  std::string text = text_of(item["content"]);
+  if (text.empty()) text = carried_reasoning(string_or_empty(item["encrypted_content"]));
+  return text.empty() ? text_of(item["summary"]) : text;
+}
+
+// Another model's call may have been cut off, or never have been JSON.
+std::string arguments_of(const Field& arguments) {
+  if (!arguments.is_string()) return arguments ? arguments.object_text() : "{}";
+  if (arguments.string().empty()) return "{}";
+  try {
+    if (parse_json(arguments.string(), arguments.path()).is_object()) return arguments.string();
+  } catch (const InvalidInput&) {  // kept as text, below
+  }
+  return to_text({{"$text", arguments.string()}});
+}
+
+void read_message(const Field& item, Turns& turns) {
+  const std::string& role = item["role"].string();
+  const Field content = item["content"];
+  if (!content && role != "assistant") content.reject("is required, and must be a string or a list of parts");
+  if (role == "assistant") {
+    turns.add_reply_text(text_of(content));
+  } else if (role == "user") {
+    turns.add_message(Role::kUser, text_of(content));
+  } else if (role == "system" || role == "developer") {
+    turns.add_message(Role::kDeveloper, text_of(content));
+  } else {
+    item["role"].reject("must be system, developer, user or assistant, not " + in_quotes(role));
+  }
+}
+
+void read_item(const Field& item, Turns& turns) {
+  std::string_view type = string_or_empty(item.object()["type"]);
+  if (type.empty()) type = item["id"] && !item["role"] && !item["content"] ? "item_reference" : "message";
+  if (type == "message") {
+    read_message(item, turns);
+  } else if (type == "reasoning") {
+    turns.add_reasoning(reasoning_of(item));
+  } else if (type == "function_call") {
+    turns.add_call({item["call_id"].string(), qualified_name(item), arguments_of(item["arguments"])});
+  } else if (type == "custom_tool_call") {
+    turns.add_call({item["call_id"].string(), qualified_name(item), custom_arguments(item["input"].string())});
+  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+    turns.add_result(std::string(string_or_empty(item["call_id"])), text_of(item["output"]));
+  } else if (type == "item_reference") {
+    item.reject(
+        "refers to a stored item, but this server stores nothing: set store to false, and send the item itself");
+  } else if (type != "additional_tools") {
+    turns.add_message(Role::kDeveloper, note_for_unusable(type).text);
+  }
+}
+
+}  // namespace
+
+std::vector<Message> read_responses_history(const Field& body) {
+  Turns turns;
+  turns.add_message(Role::kDeveloper, std::string(string_or_empty(body["instructions"])));
+  const Field input = body["input"];
+  if (input.is_string()) {
+    turns.add_message(Role::kUser, input.string());
+  } else {
+    if (!input.is_list() || input.size() == 0) input.reject("must be a string or a list of at least one item");
+    for (const Field& item : items_of(input)) read_item(item, turns);
+  }
+  return std::move(turns).finish();
+}
+
+}  // namespace sluice

@@ -1,0 +1,109 @@
+#include "api/responses_routes.h"
+
+#include <utility>
+
+#include "api/field_shortcuts.h"
+#include "api/jobs.h"
+#include "api/openai_request.h"
+#include "api/openai_thinking.h"
+#include "api/responses_format.h"
+#include "api/responses_history.h"
+#include "api/wire.h"
+
+namespace sluice {
+namespace {
+
+// Ignoring one of these would answer a conversation that has lost its past.
+void refuse_stored_state(const Field& body) {
+  for (const std::string_view key : {"previous_response_id", "conversation", "prompt"}) {
+    if (body[key] && !body[key].equals(R"("")")) {
+      body[key].reject_unsupported("this server stores nothing, so send the whole history as input");
+    }
+  }
+  if (body["background"].flag()) body["background"].reject_unsupported("this server stores nothing, so use stream");
+}
+
+bool includes(const Field& body, std::string_view name) {
+  return std::ranges::any_of(items_of(body["include"]), [name](const Field& entry) { return entry.string() == name; });
+}
+
+Conversation read_conversation(const Field& body, const ResponsesTools& tools) {
+  refuse_stored_state(body);
+  ThinkingOptions thinking = read_thinking(body);
+  Conversation conversation{
+      .messages = read_responses_history(body), .thinking = thinking.mode, .effort = std::move(thinking.effort)};
+  if (tools.rules.tool_choice != ToolChoice::kNone) conversation.tools = tools.tools;
+  return conversation;
+}
+
+OutputFormat read_format(const Field& format) {
+  if (!format) return {};
+  const std::string& type = format["type"].string();
+  if (type == "text") return {};
+  if (type == "json_object") return {.kind = OutputFormat::Kind::kJsonObject, .field = format.path()};
+  if (type != "json_schema") format["type"].reject("must be text, json_object or json_schema, not " + in_quotes(type));
+  const Field schema = format["schema"];
+  return {.kind = OutputFormat::Kind::kJsonSchema, .source = schema.object_text(), .field = schema.path()};
+}
+
+ReplyOptions read_options(const Field& body, const ResponsesTools& tools, const ServedModel& model) {
+  if (includes(body, "message.output_text.logprobs")) {
+    body["include"].reject_unsupported("log-probabilities come only from the chat and completions routes");
+  }
+  ReplyOptions options = read_reply_options(body, model);
+  if (const Field limit = body["max_output_tokens"]) options.max_tokens = read_max_tokens(limit, 1, model);
+  options.stop_strings = read_stop_strings(body["stop"]);
+  options.rules = tools.rules;
+  options.rules.format = read_format(body["text"]["format"]);
+  return options;
+}
+
+// A response repeats its request's settings, and clients' types require most of them.
+std::string settings_of(const Field& body, const ServedModel& model) {
+  Json settings = {{"instructions", nullptr},
+                   {"max_output_tokens", nullptr},
+                   {"metadata", Json::object()},
+                   {"parallel_tool_calls", true},
+                   {"reasoning", nullptr},
+                   {"temperature", model.defaults.temperature},
+                   {"text", {{"format", {{"type", "text"}}}}},
+                   {"tool_choice", "auto"},
+                   {"tools", Json::array()},
+                   {"top_p", model.defaults.top_p}};
+  for (const auto& setting : settings.items()) {
+    if (const Field given = body[setting.key()]) setting.value() = given.json();
+  }
+  settings.update(
+      {{"model", model.name}, {"previous_response_id", nullptr}, {"store", false}, {"truncation", "disabled"}});
+  return to_text(settings);
+}
+
+}  // namespace
+
+std::unique_ptr<Answer> create_response(const ApiRequest& request) {
+  const ServedModel& model = request.model;
+  const Field body = read_body(request.body, model);
+  const Delivery delivery = body["stream"].flag() ? Delivery::kStreamed : Delivery::kWhole;
+  const ResponsesTools tools = read_responses_tools(body);
+  const ReplyOptions options = read_options(body, tools, model);
+  ResponseOptions output{.settings_json = settings_of(body, model),
+                         .tools = tools.client_tools,
+                         .encrypted_content = includes(body, "reasoning.encrypted_content")};
+  std::vector<Job> jobs;
+  try {
+    jobs = chat_jobs(read_conversation(body, tools), options, model, "input");
+  } catch (const ContextOverflow& overflow) {
+    // Codex knows an overflow only as a stream's failure.
+    if (delivery == Delivery::kStreamed) return failed_response(std::move(output), overflow);
+    throw;
+  }
+  return generate(request, std::move(jobs), responses_format(std::move(output)), delivery);
+}
+
+std::unique_ptr<Answer> count_response_tokens(const ApiRequest& request) {
+  const Field body = read_body(request.body, request.model);
+  const size_t count = chat_prompt(read_conversation(body, read_responses_tools(body)), request.model).size();
+  return json_answer(to_text({{"object", "response.input_tokens"}, {"input_tokens", count}}));
+}
+
+}  // namespace sluice
