@@ -29,6 +29,7 @@ constexpr int kMaxBlocks = 1024;
 constexpr HeadLayout kHeads{kKvHeads, true};
 constexpr Swiglu kSwiglu{1.702F, 7};
 constexpr uint64_t kPoolBytes = 5 * kGiB;
+constexpr uint64_t kPagePoolBytes = 1152 * kMiB;
 
 struct Cost {
   double bytes = 0;
@@ -63,8 +64,8 @@ class OpsBench {
     }
     for (const int rows : {1, kMostReplyRows, prompt_rows_}) {
       add_norm(rows);
-      attention(rows, rows == prompt_rows_ ? 8192 : 4096);
-      attention(rows, kMaxBlocks * kBlockTokens);
+      attention(rows, rows == prompt_rows_ ? 8192 : 4096, CacheFormat::kBf16);
+      for (const CacheFormat format : kCacheFormats) attention(rows, kMaxBlocks * kBlockTokens, format);
     }
     sample("greedy", {});
     sample("top-p", {.temperature = 1, .top_p = 0.95F});
@@ -151,13 +152,16 @@ class OpsBench {
   }
 
   // The rows end at position `context`. Reply rows each have a sequence of their own.
-  void attention(int rows, int context) {
+  void attention(int rows, int context, CacheFormat format) {
     const bool reply = kind_of(rows) == RowKind::kReply;
-    const size_t page_bytes = (2 * kKvHeads + 1) * plane_bytes(CacheFormat::kBf16);
-    constexpr int kPages = 4 * kMaxBlocks;
-    const Buffer pages = random_memory(kPages * page_bytes, 0x80FF80FF80FF80FF, 0x3F003F003F003F00);
+    const size_t page_bytes = (2 * kKvHeads + 1) * plane_bytes(format);
+    // Every format's pool takes the same bytes, and so gains no more from a cache. All values are finite.
+    const size_t page_count = kPagePoolBytes / page_bytes;
+    const Buffer pages = format == CacheFormat::kBf16
+                             ? random_memory(kPagePoolBytes, 0x80FF80FF80FF80FF, 0x3F003F003F003F00)
+                             : random_memory(kPagePoolBytes, 0x8F8F8F8F8F8F8F8F, 0x3030303030303030);
     std::vector<int32_t> page_numbers(2 * kMostReplyRows * kMaxBlocks);
-    for (int32_t& page : page_numbers) page = static_cast<int32_t>(random_() % kPages);
+    for (int32_t& page : page_numbers) page = static_cast<int32_t>(random_() % page_count);
     std::vector<int32_t> row_positions(rows, context - 1);
     std::vector<int32_t> row_sequences(rows, 0);
     std::ranges::generate(reply ? row_sequences : row_positions,
@@ -169,19 +173,20 @@ class OpsBench {
     const RowRun run{0, rows, context - rows, 0};
     const Rows where{kind_of(rows), rows, positions.data(), sequences.data(), {&run, reply ? 0U : 1U}};
     const auto cache = [&](int call) {
-      return KvLayer{CacheFormat::kBf16, kKvHeads, pages.get(), page_bytes, table.data() + call * 509, kMaxBlocks};
+      return KvLayer{format, kKvHeads, pages.get(), page_bytes, table.data() + call * 509, kMaxBlocks};
     };
     const auto select = [&](int call) {
       backend_->select_blocks({where, inputs(), kHeads.width(), cache(call), {kKept, 0, 1}, selection.data()});
     };
     select(0);
     const double keys = static_cast<double>(rows) * (reply ? context : context - rows / 2);
-    time(fmt::format("select_blocks at {}", context), rows, {reply ? keys * 256 : 0, keys * 256 * kKvHeads}, select);
+    const double bytes_per_head = reply ? head_code_bytes(format) + head_scale_bytes(format) : 0;
+    const std::string place = fmt::format("at {}, {}", context, name_of(format));
+    time("select_blocks " + place, rows, {keys * bytes_per_head, keys * 256 * kKvHeads}, select);
     const double attended = std::min(keys, 2048.0 * rows) * kKvHeads;
-    time(fmt::format("attention at {}", context), rows, {reply ? attended * 512 : 0, attended * 512 * 16},
-         [&](int call) {
-           backend_->attention({where, inputs(), kHeads.width(), cache(call), selection.data(), kKept, outputs()});
-         });
+    time("attention " + place, rows, {attended * 2 * bytes_per_head, attended * 512 * 16}, [&](int call) {
+      backend_->attention({where, inputs(), kHeads.width(), cache(call), selection.data(), kKept, outputs()});
+    });
     device_.synchronize();
   }
 

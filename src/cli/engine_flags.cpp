@@ -11,6 +11,16 @@ namespace {
 constexpr int kMaxWindow = 1 << 24;
 constexpr int kMaxThreads = 1024;
 
+CacheFormat cache_format_named(const std::string& name) {
+  for (const CacheFormat format : kCacheFormats) {
+    if (name == name_of(format)) return format;
+  }
+  // vLLM's names
+  if (name == "auto") return CacheFormat::kBf16;
+  if (name == "fp8_e4m3") return CacheFormat::kFp8;
+  throw CLI::ValidationError("--kv-cache-dtype", fmt::format("expected bf16, fp8 or nvfp4, not '{}'", name));
+}
+
 }  // namespace
 
 CLI::Validator whole_number(int least, int most) {
@@ -41,11 +51,17 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
           },
           "auto (the default), cpu or cuda")
       ->type_name("DEVICE");
+  command
+      .add_option_function<std::string>(
+          "--kv-cache-dtype", [&options](const std::string& name) { options.cache_format = cache_format_named(name); },
+          "How the cache is stored: bf16 (the default), fp8 or nvfp4")
+      ->type_name("TYPE");
 
   const auto add_count = [&command](const std::string& flag, auto& target, int least, int most,
                                     const std::string& help) {
-    command.add_option_function<int>(
-               flag, [&target](int value) { target = value; }, help)
+    command
+        .add_option_function<int>(
+            flag, [&target](int value) { target = value; }, help)
         ->transform(whole_number(least, most))
         ->type_name("N");
   };

@@ -3,6 +3,12 @@
 // The paged cache. A page holds one attention block of one sequence, for all layers. A layer's part of it is a list of
 // planes, each [kBlockTokens][kHeadWidth]: the keys of each KV head, the values of each KV head, and, if the layer is
 // sparse, the index keys. Positions that have not been written hold anything, NaNs included, and must not reach a sum.
+//
+// A plane holds its codes and then its scales, which ops/cache_codes.h defines:
+//
+//   kBf16   bf16  codes[token][128]
+//   kFp8    e4m3  codes[token][128]
+//   kNvfp4  e2m1  codes[token][128], the even one in a byte's low half    then e4m3 scales[token][8]
 
 #include <array>
 #include <cstddef>
@@ -30,6 +36,10 @@ constexpr int head_code_bytes(CacheFormat format) {
 constexpr int head_scale_bytes(CacheFormat format) { return format == CacheFormat::kNvfp4 ? kGroupsPerHead : 0; }
 constexpr size_t plane_bytes(CacheFormat format) {
   return size_t{kBlockTokens} * (head_code_bytes(format) + head_scale_bytes(format));
+}
+constexpr int codes_offset(CacheFormat format, int token) { return token * head_code_bytes(format); }
+constexpr int scales_offset(CacheFormat format, int token) {
+  return codes_offset(format, kBlockTokens) + token * head_scale_bytes(format);
 }
 
 // One layer's view of the cache.

@@ -11,7 +11,7 @@ class SameBits : public BackendTest {
  protected:
   // Sequence 0 takes the prompt whole, and sequence 1 in the chunks that `next_size` gives.
   void expect_chunking_is_invisible(const SyntheticSpec& spec, int length, const std::function<int()>& next_size) {
-    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec), limits_);
     const std::vector<TokenId> tokens = random_tokens(length, 1);
     const std::vector<Fingerprint> whole = forced.prompt({run_of(tokens, 0, length, 0)});
     int chunks = 0;
@@ -24,7 +24,7 @@ class SameBits : public BackendTest {
   }
 
   void expect_one_step_equals_single_steps(const SyntheticSpec& spec, int prompt, int rows) {
-    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+    ForcedModel forced(backend(), *make_synthetic_checkpoint(spec), limits_);
     const std::vector<TokenId> tokens = random_tokens(prompt + rows, 2);
     for (const int sequence : {0, 1}) forced.prompt({run_of(tokens, 0, prompt, sequence)});
     const std::vector<Fingerprint> together = forced.step({run_of(tokens, prompt, rows, 0)});
@@ -34,6 +34,10 @@ class SameBits : public BackendTest {
       ASSERT_TRUE(same_rows(forced.step({run_of(tokens, prompt + row, 1, 1)}), together, row));
     }
   }
+
+  void expect_sharing_is_invisible();
+
+  ModelLimits limits_ = kTestLimits;
 };
 
 SyntheticSpec published_selection() {
@@ -74,10 +78,10 @@ TEST_P(SameBits, ReplyRowsWithFullAttentionAndMxfp8Experts) {
 }
 
 // It is small enough to run under compute-sanitizer, and reaches every kernel.
-TEST_P(SameBits, SanitizeSequencesSharingPassesAndSteps) {
+void SameBits::expect_sharing_is_invisible() {
   SyntheticSpec spec = m3(CheckpointFormat::kRelease);
   spec.layers = 2;
-  ForcedModel forced(backend(), *make_synthetic_checkpoint(spec));
+  ForcedModel forced(backend(), *make_synthetic_checkpoint(spec), limits_);
   const std::vector<TokenId> long_one = random_tokens(430, 4);
   const std::vector<TokenId> short_one = random_tokens(40, 5);
   const std::vector<Fingerprint> long_prompt = forced.prompt({run_of(long_one, 0, 420, 0)});
@@ -101,6 +105,44 @@ TEST_P(SameBits, SanitizeSequencesSharingPassesAndSteps) {
   const std::vector<Fingerprint> mixed = forced.step({run_of(long_one, 420, 10, 1), run_of(short_one, 22, 18, 2)});
   EXPECT_TRUE(same_rows(std::span(mixed).first(10), long_reply));
   EXPECT_TRUE(same_rows(std::span(mixed).subspan(10), short_reply, 1));
+}
+
+TEST_P(SameBits, SanitizeSequencesSharingPassesAndSteps) {
+  for (const CacheFormat format : kCacheFormats) {
+    SCOPED_TRACE(name_of(format));
+    limits_.cache_format = format;
+    expect_sharing_is_invisible();
+  }
+}
+
+TEST_P(SameBits, PackedCachesPast2048Tokens) {
+  for (const CacheFormat format : {CacheFormat::kFp8, CacheFormat::kNvfp4}) {
+    SCOPED_TRACE(name_of(format));
+    limits_.cache_format = format;
+    expect_chunking_is_invisible(published_selection(), 2200, [size = 210]() mutable { return ++size; });
+    expect_one_step_equals_single_steps(small_spec(), 500, 16);
+  }
+}
+
+// The later row meets the NaN only through the cache. The last sequence is then given the pages that hold it.
+TEST_P(SameBits, ANanInTheCacheFailsOnlyItsOwnSequence) {
+  constexpr TokenId kPoisoned = 499;
+  EditedCheckpoint checkpoint(small_spec());
+  std::fill_n(checkpoint.copy(checkpoint.edited.embedding).end() - 2, 2, std::byte{0xFF});
+  const std::vector<TokenId> sound = random_tokens(100, 7, kPoisoned);
+  std::vector<TokenId> poisoned = sound;
+  poisoned[2] = kPoisoned;
+  for (const CacheFormat format : kCacheFormats) {
+    SCOPED_TRACE(name_of(format));
+    limits_.cache_format = format;
+    ForcedModel forced(backend(), checkpoint, limits_);
+    const std::vector<Fingerprint> expected = forced.prompt({run_of(sound, 0, 20, 0)});
+    EXPECT_THROW(forced.prompt({run_of(poisoned, 0, 99, 1)}), Error);
+    EXPECT_THROW(forced.step({run_of(poisoned, 99, 1, 1)}), Error);
+    forced.model().cache().release(1);
+    EXPECT_TRUE(same_rows(forced.prompt({run_of(sound, 0, 20, 2)}), expected));
+    EXPECT_TRUE(same_rows(forced.step({run_of(sound, 20, 1, 2)}), forced.step({run_of(sound, 20, 1, 0)})));
+  }
 }
 
 SLUICE_ON_EACH_BACKEND(SameBits);

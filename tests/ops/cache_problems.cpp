@@ -5,15 +5,16 @@
 
 #include <cmath>
 
+#include "ops/cache_codes.h"
+
 namespace sluice {
 namespace {
 
 constexpr size_t kPlaneValues = size_t{kBlockTokens} * kHeadWidth;
 constexpr std::pair kSparePage{-1, 0};
 
-// Plane -1 is another layer's.
-size_t offset_in_page(int position, int plane) {
-  return (plane + 1) * kPlaneValues + static_cast<size_t>(position % kBlockTokens) * kHeadWidth;
+size_t value_offset(int position, int plane) {
+  return plane * kPlaneValues + static_cast<size_t>(position % kBlockTokens) * kHeadWidth;
 }
 
 int total_rows(const std::vector<Stretch>& stretches) {
@@ -28,36 +29,82 @@ int most_blocks(const std::vector<Stretch>& stretches) {
   return ceil_div(end, kBlockTokens);
 }
 
-void expect_only_poison(const PagedCache& cache) {
-  for (const auto& [owner, page] : cache.pages()) {
-    const size_t first = std::ranges::find_if(page, [](Bf16 value) { return value != kPoison; }) - page.begin();
-    if (first == page.size()) continue;
-    FAIL() << fmt::format("stray write to the cache: sequence {} block {} plane {} token {} value {}", owner.first,
-                          owner.second, static_cast<int>(first / kPlaneValues) - 1, first % kPlaneValues / kHeadWidth,
-                          first % kHeadWidth);
-  }
-}
-
 }  // namespace
 
-size_t PagedCache::page_values() const { return (2 * sizes_.kv_heads + (sizes_.indexed ? 1 : 0) + 2) * kPlaneValues; }
+CachedHead read_head(CacheFormat format, const std::byte* plane, int token) {
+  const auto* codes = reinterpret_cast<const uint8_t*>(plane + codes_offset(format, token));
+  const auto* scales = reinterpret_cast<const uint8_t*>(plane + scales_offset(format, token));
+  CachedHead head;
+  if (format == CacheFormat::kBf16) {
+    std::memcpy(head.data(), codes, sizeof head);
+    return head;
+  }
+  for (int i = 0; i < kHeadWidth; ++i) {
+    head[i] = to_bf16(format == CacheFormat::kFp8 ? from_e4m3(codes[i])
+                                                  : from_e2m1(codes[i / 2] >> (i % 2 * 4)) * from_e4m3(scales[i / 16]));
+  }
+  return head;
+}
 
-std::span<Bf16> PagedCache::write(int sequence, int position, int plane) {
-  std::vector<Bf16>& page =
-      pages_.try_emplace({sequence, position / kBlockTokens}, page_values(), kPoison).first->second;
-  return {page.data() + offset_in_page(position, plane), kHeadWidth};
+// Plane -1 and the last are other layers'.
+size_t PagedCache::plane_offset(int plane) const { return (plane + 1) * plane_bytes(sizes_.format); }
+size_t PagedCache::stored_bytes() const { return plane_offset(2 * sizes_.kv_heads + (sizes_.indexed ? 1 : 0) + 1); }
+
+std::byte* PagedCache::plane_of(int sequence, int position, int plane) {
+  Page& page = pages_.at({sequence, position / kBlockTokens});
+  return reinterpret_cast<std::byte*>(page.stored.data()) + plane_offset(plane);
+}
+
+void PagedCache::add_page(int sequence, int position) {
+  pages_[{sequence, position / kBlockTokens}].stored.resize(stored_bytes() / sizeof(Bf16), kPoison);
+}
+
+void PagedCache::write(int sequence, int position, int plane, const CachedHead& head) {
+  add_page(sequence, position);
+  std::byte* stored = plane_of(sequence, position, plane);
+  store_head(sizes_.format, head.data(), stored, position % kBlockTokens);
+  if (sizes_.format == CacheFormat::kBf16) return;
+  std::vector<Bf16>& values = pages_.at({sequence, position / kBlockTokens}).values;
+  values.resize(value_offset(0, 2 * sizes_.kv_heads + 1));
+  std::ranges::copy(read_head(sizes_.format, stored, position % kBlockTokens), &values[value_offset(position, plane)]);
 }
 
 std::span<const Bf16> PagedCache::at(int sequence, int position, int plane) const {
-  return {pages_.at({sequence, position / kBlockTokens}).data() + offset_in_page(position, plane), kHeadWidth};
+  const Page& page = pages_.at({sequence, position / kBlockTokens});
+  const Bf16* values = sizes_.format == CacheFormat::kBf16 ? &page.stored[kPlaneValues] : page.values.data();
+  return {values + value_offset(position, plane), kHeadWidth};
+}
+
+CachedHead PagedCache::take(int sequence, int position, int plane, std::vector<std::byte>& bytes) {
+  const CacheFormat format = sizes_.format;
+  const int token = position % kBlockTokens;
+  std::byte* stored = plane_of(sequence, position, plane);
+  const CachedHead head = read_head(format, stored, token);
+  const auto move_out = [&](std::byte* first, int count) {
+    bytes.insert(bytes.end(), first, first + count);
+    std::fill_n(reinterpret_cast<Bf16*>(first), count / sizeof(Bf16), kPoison);
+  };
+  move_out(stored + codes_offset(format, token), head_code_bytes(format));
+  move_out(stored + scales_offset(format, token), head_scale_bytes(format));
+  return head;
+}
+
+void PagedCache::expect_only_poison() const {
+  for (const auto& [owner, page] : pages_) {
+    const auto stray = std::ranges::find_if(page.stored, [](Bf16 value) { return value != kPoison; });
+    if (stray == page.stored.end()) continue;
+    const size_t byte = (stray - page.stored.begin()) * sizeof(Bf16);
+    FAIL() << fmt::format("stray write to the cache: sequence {} block {} plane {} byte {}", owner.first, owner.second,
+                          static_cast<int>(byte / plane_bytes(sizes_.format)) - 1, byte % plane_bytes(sizes_.format));
+  }
 }
 
 KvLayer PagedCache::place(Device& device) {
-  pages_.try_emplace(kSparePage, page_values(), kPoison);
+  add_page(kSparePage.first, kSparePage.second);
   places_ = Random(5).permutation(static_cast<int>(pages_.size()));
-  page_bytes_ = sizes_.far_pages ? round_up<size_t>(kFarPoolBytes / (pages_.size() - 1), kPlaneValues * sizeof(Bf16))
-                                 : page_values() * sizeof(Bf16);
-  pool_ = device.allocate((pages_.size() - 1) * page_bytes_ + page_values() * sizeof(Bf16));
+  page_bytes_ = sizes_.far_pages ? round_up<size_t>(kFarPoolBytes / (pages_.size() - 1), plane_bytes(sizes_.format))
+                                 : stored_bytes();
+  pool_ = device.allocate((pages_.size() - 1) * page_bytes_ + stored_bytes());
 
   int max_blocks = 0;
   for (const auto& [owner, page] : pages_) max_blocks = std::max(max_blocks, owner.second + 1);
@@ -68,8 +115,9 @@ KvLayer PagedCache::place(Device& device) {
     ++place;
   }
   table_ = DeviceArray<int32_t>(device, std::span<const int32_t>(table.values));
-  return {.kv_heads = sizes_.kv_heads,
-          .first_page = pool_.get() + kPlaneValues * sizeof(Bf16),
+  return {.format = sizes_.format,
+          .kv_heads = sizes_.kv_heads,
+          .first_page = pool_.get() + plane_offset(0),
           .page_bytes = page_bytes_,
           .page_table = table_.data(),
           .max_blocks = max_blocks};
@@ -79,7 +127,7 @@ void PagedCache::upload(Device& device) const {
   device.synchronize();
   auto place = places_.begin();
   for (const auto& [owner, page] : pages_) {
-    device.copy_now(pool_.get() + *place++ * page_bytes_, page.data(), page.size() * sizeof(Bf16));
+    device.copy_now(pool_.get() + *place++ * page_bytes_, page.stored.data(), stored_bytes());
   }
 }
 
@@ -89,7 +137,7 @@ PagedCache PagedCache::download(Device& device) const {
   device.synchronize();
   auto place = places_.begin();
   for (auto& [owner, page] : copy.pages_) {
-    device.copy_now(page.data(), pool_.get() + *place++ * page_bytes_, page.size() * sizeof(Bf16));
+    device.copy_now(page.stored.data(), pool_.get() + *place++ * page_bytes_, stored_bytes());
   }
   return copy;
 }
@@ -115,7 +163,9 @@ void CacheProblem::fill_history(int first_plane, int planes) {
   for (int row = 0; row < rows(); ++row) {
     for (int& next = filled[sequence(row)]; next <= position(row); ++next) {
       for (int plane = first_plane; plane < first_plane + planes; ++plane) {
-        for (Bf16& value : cache.write(sequence(row), next, plane)) value = to_bf16(random_.bell());
+        CachedHead head;
+        for (Bf16& value : head) value = to_bf16(random_.bell());
+        cache.write(sequence(row), next, plane, head);
       }
     }
   }
@@ -144,7 +194,7 @@ KvLayer CacheProblem::layer() {
 HeadsProblem::HeadsProblem(Backend& backend, const std::vector<Stretch>& stretches, const CacheSizes& sizes)
     : CacheProblem(backend, stretches, sizes), norms(random_.floats(4, kHeadWidth, 0.5F)) {
   for (size_t i = 0; i < frequencies.size(); ++i) frequencies[i] = static_cast<float>(std::pow(1e7, i / -32.0));
-  for (int row = 0; row < rows(); ++row) cache.write(sequence(row), position(row), 0);
+  for (int row = 0; row < rows(); ++row) cache.add_page(sequence(row), position(row));
 }
 
 Table<float> HeadsProblem::run(const Batch& batch) {
@@ -166,12 +216,12 @@ Table<float> HeadsProblem::run(const Batch& batch) {
   PagedCache written = cache.download(device());
   clear_cache();
 
+  stored.clear();
   Table<Bf16> heads = call.read(args.projections, layout.width());
   for (int i = 0; i < batch.size(); ++i) {
     const auto take = [&](int plane, int head) {
-      const std::span<Bf16> cached = written.write(sequence(batch.rows[i]), position(batch.rows[i]), plane);
+      const CachedHead cached = written.take(sequence(batch.rows[i]), position(batch.rows[i]), plane, stored);
       std::ranges::copy(cached, heads[i].begin() + head * kHeadWidth);
-      std::ranges::fill(cached, kPoison);
     };
     for (int head = 0; head < layout.kv_heads; ++head) {
       take(head, layout.first_key() + head);
@@ -179,7 +229,7 @@ Table<float> HeadsProblem::run(const Batch& batch) {
     }
     if (layout.indexed) take(index_plane(), layout.index_key());
   }
-  expect_only_poison(written);
+  written.expect_only_poison();
   return as_floats(heads);
 }
 

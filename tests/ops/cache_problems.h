@@ -5,6 +5,7 @@
 #include <map>
 
 #include "ops/call.h"
+#include "ops/kv_layout.h"
 
 namespace sluice {
 
@@ -19,34 +20,48 @@ struct CacheSizes {
   int kv_heads = 4;
   bool indexed = true;
   bool far_pages = false;  // spread over kFarPoolBytes, as the pages of many layers are
+  CacheFormat format = CacheFormat::kBf16;
 };
 
 inline constexpr uint64_t kFarPoolBytes = uint64_t{9} << 29;  // offsets need more than 32 bits
+
+using CachedHead = std::array<Bf16, kHeadWidth>;
+
+// What a stored head stands for, decoded one value at a time.
+CachedHead read_head(CacheFormat format, const std::byte* plane, int token);
 
 // One layer of a cache, in shuffled pages that start as poison. Each lies between planes of other layers, and blocks
 // without a page map to one that stays poison.
 class PagedCache {
  public:
-  using Pages = std::map<std::pair<int, int>, std::vector<Bf16>>;  // by sequence and block
-
   explicit PagedCache(const CacheSizes& sizes) : sizes_(sizes) {}
 
-  // One head's values at a position. The first adds the page if it is missing.
-  std::span<Bf16> write(int sequence, int position, int plane);
+  void add_page(int sequence, int position);
+  // Stores a head in the cache's format, adding the page if it is missing.
+  void write(int sequence, int position, int plane, const CachedHead& head);
+  // What a head that write() stored stands for. Those of the block's later positions follow it.
   std::span<const Bf16> at(int sequence, int position, int plane) const;
+  // Decodes a head, appends its codes and then its scales to `bytes`, and puts poison in their place.
+  CachedHead take(int sequence, int position, int plane, std::vector<std::byte>& bytes);
+  void expect_only_poison() const;
 
   // Gives each page its place, once all have been added.
   KvLayer place(Device& device);
   void upload(Device& device) const;
   PagedCache download(Device& device) const;
 
-  const Pages& pages() const { return pages_; }
-
  private:
-  size_t page_values() const;
+  struct Page {
+    std::vector<Bf16> stored;  // its bytes, in pairs
+    std::vector<Bf16> values;  // [plane][token][kHeadWidth], unless that is how they are stored
+  };
+
+  size_t stored_bytes() const;
+  size_t plane_offset(int plane) const;
+  std::byte* plane_of(int sequence, int position, int plane);
 
   CacheSizes sizes_;
-  Pages pages_;
+  std::map<std::pair<int, int>, Page> pages_;  // by sequence and block
   std::vector<int> places_;
   size_t page_bytes_ = 0;
   Buffer pool_ = no_buffer();
@@ -94,6 +109,7 @@ class HeadsProblem : public CacheProblem {
   std::array<float, kRotaryWidth / 2> frequencies{};
   float amplitude = 1;
   float epsilon = 1e-6F;
+  std::vector<std::byte> stored;  // the last run's bytes, row by row: each KV head's key and value, then the index key
 };
 
 class SelectionProblem : public CacheProblem {

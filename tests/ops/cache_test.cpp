@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "ops/cache_codes.h"
 #include "ops/cache_problems.h"
 #include "ops/checks.h"
 
@@ -10,6 +11,7 @@ namespace sluice {
 namespace {
 
 constexpr ColumnGroups kHeads{"head", kHeadWidth};
+constexpr std::array kPackedFormats{CacheFormat::kFp8, CacheFormat::kNvfp4};
 using Head = std::array<double, kHeadWidth>;
 
 Head widen(std::span<const Bf16> row, int head = 0) {
@@ -38,9 +40,19 @@ void edit_projections(CacheProblem& problem, const std::function<float(float)>& 
 // Sequence 0's plane, up to the last row.
 void edit_plane(CacheProblem& problem, int plane, const std::function<float(float old, int position, int i)>& edit) {
   for (int position = 0; position <= problem.position(problem.rows() - 1); ++position) {
-    const std::span<Bf16> head = problem.cache.write(0, position, plane);
-    for (int i = 0; i < kHeadWidth; ++i) head[i] = to_bf16(edit(to_float(head[i]), position, i));
+    const std::span<const Bf16> old = problem.cache.at(0, position, plane);
+    CachedHead head;
+    for (int i = 0; i < kHeadWidth; ++i) head[i] = to_bf16(edit(to_float(old[i]), position, i));
+    problem.cache.write(0, position, plane, head);
   }
+}
+
+// Gives neighbouring groups and positions other sizes, from below the formats' smallest steps up, so that a scale taken
+// from the wrong place shows.
+void vary_sizes(CacheProblem& problem, int plane) {
+  edit_plane(problem, plane, [](float value, int position, int i) {
+    return std::ldexp(value, 1 - static_cast<int>(mix64(position * kGroupsPerHead + i / kCacheGroup) % 12));
+  });
 }
 
 void norm_and_rotate(const HeadsProblem& problem, int row, int head, std::span<const float> weight, Estimate* out) {
@@ -212,6 +224,38 @@ TEST_P(PrepareHeads, FarPages) {
   EXPECT_TRUE(is_right(problem));
 }
 
+// The cases above check the bf16 heads. From those, the host's code gives the only right bytes.
+TEST_P(PrepareHeads, PackedFormatsStoreTheHostsBytes) {
+  const auto run = [&](CacheFormat format) {
+    HeadsProblem problem(backend(), {{1, 120, 136}, {0, 1048575, 1}}, {.format = format});
+    // The values are stored as they come, so they go through every bf16 in order, and then some of wilder sizes.
+    Random random(7);
+    for (int i = 0; i < problem.rows() * 512; ++i) {
+      const Bf16 wild = to_bf16(std::ldexp(random.bell(), i / kCacheGroup % 32 - 16));
+      problem.projections[i / 512][problem.layout.first_value() * kHeadWidth + i % 512] =
+          i < 65536 ? Bf16{static_cast<uint16_t>(i)} : wild;
+    }
+    const Table<float> heads = problem.run(problem.all_rows(kind()));
+    return std::pair(std::vector(heads[3].begin(), heads[3].begin() + 64 * kHeadWidth), problem.stored);
+  };
+  const auto [queries, plain] = run(CacheFormat::kBf16);
+  for (const CacheFormat format : kPackedFormats) {
+    const auto [same_queries, packed] = run(format);
+    EXPECT_TRUE(same_queries == queries) << name_of(format);
+    const int heads = static_cast<int>(plain.size() / sizeof(CachedHead));
+    const size_t head_bytes = head_code_bytes(format) + head_scale_bytes(format);
+    ASSERT_EQ(packed.size(), heads * head_bytes);
+    EXPECT_TRUE(none_wrong(heads, [&](int head) -> std::string {
+      std::vector<std::byte> plane(plane_bytes(format));
+      store_head(format, reinterpret_cast<const Bf16*>(&plain[head * sizeof(CachedHead)]), plane.data(), 0);
+      plane.erase(plane.begin() + codes_offset(format, 1), plane.begin() + scales_offset(format, 0));
+      const std::span got = std::span(packed).subspan(head * head_bytes, head_bytes);
+      if (std::ranges::equal(got, std::span(plane).first(head_bytes))) return {};
+      return fmt::format("{}: row {}, cached head {}", name_of(format), head / 9, head % 9);
+    }));
+  }
+}
+
 SLUICE_ON_EACH_BACKEND_AND_KIND(PrepareHeads);
 
 class SelectBlocks : public RowKindTest {
@@ -294,6 +338,16 @@ TEST_P(SelectBlocks, FarPages) {
   EXPECT_TRUE(is_right(problem));
 }
 
+TEST_P(SelectBlocks, PackedFormats) {
+  for (const CacheFormat format : kPackedFormats) {
+    for (const int kv_heads : {4, 9}) {
+      SelectionProblem problem(backend(), {{1, 2040, 20}, {2, 300, 2}, {0, 9000, 17}}, {kv_heads, true, false, format});
+      vary_sizes(problem, problem.index_plane());
+      EXPECT_TRUE(is_right(problem)) << name_of(format) << ", " << kv_heads << " KV heads";
+    }
+  }
+}
+
 SLUICE_ON_EACH_BACKEND_AND_KIND(SelectBlocks);
 
 class SelectBlocksInPrompts : public SelectBlocks {};
@@ -313,8 +367,8 @@ class Attention : public RowKindTest {
     return matches(problem.run(problem.all_rows(kind())), attention_formula(problem), kHeads);
   }
 
-  void check(const std::vector<Stretch>& stretches, int kv_heads, int kept) {
-    AttentionProblem problem(backend(), stretches, {kv_heads, kept > 0}, kept);
+  void check(const std::vector<Stretch>& stretches, int kv_heads, int kept, CacheFormat format = CacheFormat::kBf16) {
+    AttentionProblem problem(backend(), stretches, {kv_heads, kept > 0, false, format}, kept);
     EXPECT_TRUE(is_right(problem)) << kv_heads << " KV heads, " << kept << " blocks kept";
   }
 
@@ -327,8 +381,8 @@ class Attention : public RowKindTest {
   }
 
   // Equal scores, and values that mark each position's place in its block: one key too many or too few then shows.
-  void check_counting(int kept) {
-    AttentionProblem problem(backend(), {{0, 2290, 40}}, {1, kept > 0}, kept);
+  void check_counting(int kept, CacheFormat format = CacheFormat::kBf16) {
+    AttentionProblem problem(backend(), {{0, 2290, 40}}, {1, kept > 0, false, format}, kept);
     edit_projections(problem, [](float) { return 0.0F; });
     edit_plane(problem, problem.value_plane(0),
                [](float, int position, int i) { return position % kBlockTokens == i ? 1.0F : 0.0F; });
@@ -374,6 +428,61 @@ TEST_P(Attention, FarPages) {
   for (const int kept : {16, 0}) {
     AttentionProblem problem(backend(), {{0, 1500, 3}}, {.kv_heads = 1, .far_pages = true}, kept);
     EXPECT_TRUE(is_right(problem)) << kept << " blocks kept";
+  }
+}
+
+TEST_P(Attention, PackedFormats) {
+  for (const CacheFormat format : kPackedFormats) {
+    SCOPED_TRACE(name_of(format));
+    check(kMixedRuns, 2, 16, format);
+    check({{1, 0, 140}, {0, 2300, 3}}, 1, 0, format);
+    check_counting(16, format);
+    AttentionProblem problem(backend(), {{0, 250, 20}}, {.kv_heads = 1, .format = format}, 2);
+    vary_sizes(problem, 0);
+    vary_sizes(problem, problem.value_plane(0));
+    EXPECT_TRUE(is_right(problem));
+  }
+}
+
+// Position 0 has one key, of weight 1, so its output is its value. A sequence for each code shows them all exactly.
+TEST_P(Attention, PackedFormatsReadEveryCodeExactly) {
+  std::vector<Stretch> sequences(128);
+  std::ranges::generate(sequences, [next = 0]() mutable { return Stretch{next++}; });
+  for (const CacheFormat format : kPackedFormats) {
+    AttentionProblem problem(backend(), sequences, {.kv_heads = 1, .indexed = false, .format = format}, 0);
+    edit_projections(problem, [](float) { return 0.0F; });
+    for (int row = 0; row < problem.rows(); ++row) {
+      CachedHead head;
+      for (int i = 0; i < kHeadWidth; ++i) {
+        const float signed_code = from_e4m3((row + i) % 127 | (i % 2) << 7);
+        const float scaled_code = from_e2m1(i + i / kCacheGroup) * from_e4m3((row + i / kCacheGroup) % 127);
+        head[i] = to_bf16(format == CacheFormat::kFp8 ? signed_code : scaled_code);
+      }
+      problem.cache.write(row, 0, problem.value_plane(0), head);
+    }
+    const Formula value = [&](int row, int column) {
+      return Estimate{to_float(problem.cache.at(row, 0, problem.value_plane(0))[column % kHeadWidth]), 0};
+    };
+    EXPECT_TRUE(matches(problem.run(problem.all_rows(kind())), value, kHeads)) << name_of(format);
+  }
+}
+
+TEST_P(Attention, NonFiniteKeysAndValuesReachTheOutputInEveryFormat) {
+  for (const CacheFormat format : kCacheFormats) {
+    AttentionProblem problem(backend(), {{0, 200}, {1, 200}, {2, 200}, {3, 200}}, {.kv_heads = 1, .format = format}, 0);
+    const auto spoil = [&](int sequence, int plane, float value) {
+      CachedHead head{};
+      head[77] = to_bf16(value);
+      problem.cache.write(sequence, 45, plane, head);
+    };
+    spoil(0, 0, NAN);
+    spoil(1, problem.value_plane(0), NAN);
+    spoil(2, problem.value_plane(0), -INFINITY);
+    spoil(3, problem.value_plane(0), 1e30F);
+    const Table<float> got = problem.run(problem.all_rows(kind()));
+    for (int row = 0; row < got.rows; ++row) {
+      EXPECT_EQ(std::isfinite(got[row][77]), row == 3) << name_of(format) << ", row " << row;
+    }
   }
 }
 

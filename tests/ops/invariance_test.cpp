@@ -13,6 +13,8 @@ namespace {
 
 using enum WeightFormat;
 constexpr LinearOutput kFloat = LinearOutput::kFloat;
+constexpr CacheSizes kFp8Cache{.kv_heads = 1, .format = CacheFormat::kFp8};
+constexpr CacheSizes kNvfp4Cache{.kv_heads = 1, .format = CacheFormat::kNvfp4};
 
 struct Subject {
   std::string name;
@@ -39,6 +41,12 @@ std::vector<Subject> subjects(int rows) {
       subject<SelectionProblem>("select_blocks", runs, CacheSizes{4}),
       subject<AttentionProblem>("attention, sparse", runs, CacheSizes{1}, 16),
       subject<AttentionProblem>("attention, full", short_runs, CacheSizes{2, false}, 0),
+      subject<HeadsProblem>("prepare_heads, fp8", runs, kFp8Cache),
+      subject<HeadsProblem>("prepare_heads, nvfp4", runs, kNvfp4Cache),
+      subject<SelectionProblem>("select_blocks, fp8", runs, kFp8Cache),
+      subject<SelectionProblem>("select_blocks, nvfp4", runs, kNvfp4Cache),
+      subject<AttentionProblem>("attention, fp8", short_runs, kFp8Cache, 4),
+      subject<AttentionProblem>("attention, nvfp4", short_runs, kNvfp4Cache, 4),
       subject<RouteProblem>("route", rows, 128, 4),
       subject<ExpertProblem>("expert_mlp, nvfp4", rows, ExpertSizes{kNvfp4, kNvfp4, 640, 384, 16}),
       subject<ExpertProblem>("expert_mlp, mxfp8", rows, ExpertSizes{kMxfp8, kMxfp8, 384, 256, 16}),

@@ -38,8 +38,9 @@ class HeadGroup {
   void attend(const HeadLanes& queries, int nth, PartialAttention& out) const {
     const int block = selection_ == nullptr ? nth : selection_[nth];
     const int sequence = args_.rows.sequences[row_];
-    kernels_.attend_block(queries, reinterpret_cast<const Bf16*>(args_.cache.keys(sequence, block, head_)),
-                          reinterpret_cast<const Bf16*>(args_.cache.values(sequence, block, head_)),
+    const KvLayer& cache = args_.cache;
+    kernels_.attend_block(queries, {cache.format, cache.keys(sequence, block, head_)},
+                          {cache.format, cache.values(sequence, block, head_)},
                           std::min(kBlockTokens, position_ + 1 - block * kBlockTokens), out);
   }
 

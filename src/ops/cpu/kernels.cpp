@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/cache_codes.h"
+
 // That leaves AVX-512 with VNNI, AVX2 and SSE2, or NEON with and without dot products. The kernels keep vectors in
 // arrays, which SVE does not allow.
 #define HWY_DISABLED_TARGETS \
@@ -24,6 +26,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 // These have no include guards and include nothing themselves. Each group builds on those before it.
 #include "ops/cpu/simd/vectors-inl.h"
 
+#include "ops/cpu/simd/cache_plane-inl.h"
 #include "ops/cpu/simd/outer_product-inl.h"
 #include "ops/cpu/simd/tiles-inl.h"
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/expert_mlp.h"
+#include "ops/kv_layout.h"
 #include "ops/linear.h"
 
 namespace sluice::cpu {
@@ -82,6 +83,11 @@ struct alignas(64) GemmScratch {
   std::array<float, kGemmRows * kGemmStrips * kStripRows> sums;
 };
 
+struct StoredPlane {
+  CacheFormat format = CacheFormat::kBf16;
+  const std::byte* data = nullptr;
+};
+
 struct alignas(64) Head {
   std::array<float, kHeadWidth> values;
 };
@@ -111,10 +117,10 @@ struct Kernels {
 
   void (*widen_head)(const Bf16* head, Head& out);
   // Each query's largest dot product with a block's keys, passing over NaNs. There are up to kLanes queries.
-  void (*score_block)(const Head* queries, int count, const Bf16* keys, PerQuery& largest);
+  void (*score_block)(const Head* queries, int count, const StoredPlane& keys, PerQuery& largest);
 
   void (*spread_queries)(const Bf16* queries, HeadLanes& out);
-  void (*attend_block)(const HeadLanes& queries, const Bf16* keys, const Bf16* values, int positions,
+  void (*attend_block)(const HeadLanes& queries, const StoredPlane& keys, const StoredPlane& values, int positions,
                        PartialAttention& out);
   void (*merge_attention)(const PartialAttention& later, PartialAttention& merged);
   void (*finish_attention)(const PartialAttention& merged, Bf16* out);

@@ -1,6 +1,6 @@
-#include <algorithm>
 #include <cmath>
 
+#include "ops/cache_codes.h"
 #include "ops/cpu/norm.h"
 #include "ops/cpu/operations.h"
 
@@ -48,20 +48,25 @@ void prepare_row(const PrepareHeadsArgs& args, int64_t row) {
   const int block = position / kBlockTokens;
   const HeadTransform transform(args, position);
   const auto head = [&](int index) { return row_of(row_of(args.projections, row, layout.width()), index, kHeadWidth); };
-  const auto slot = [&](std::byte* plane) {
-    return row_of(reinterpret_cast<Bf16*>(plane), position % kBlockTokens, kHeadWidth);
+  const auto store = [&](const Bf16* values, std::byte* plane) {
+    store_head(args.cache.format, values, plane, position % kBlockTokens);
+  };
+  const auto store_key = [&](int index, const float* norm, std::byte* plane) {
+    std::array<Bf16, kHeadWidth> key;
+    transform.apply(head(index), norm, key.data());
+    store(key.data(), plane);
   };
 
   for (int query = 0; query < layout.first_key(); ++query) transform.apply(head(query), args.query_norm, head(query));
   for (int i = 0; i < layout.kv_heads; ++i) {
-    transform.apply(head(layout.first_key() + i), args.key_norm, slot(args.cache.keys(sequence, block, i)));
-    std::copy_n(head(layout.first_value() + i), kHeadWidth, slot(args.cache.values(sequence, block, i)));
+    store_key(layout.first_key() + i, args.key_norm, args.cache.keys(sequence, block, i));
+    store(head(layout.first_value() + i), args.cache.values(sequence, block, i));
   }
   if (!layout.indexed) return;
   for (int query = layout.first_index_query(); query < layout.index_key(); ++query) {
     transform.apply(head(query), args.index_query_norm, head(query));
   }
-  transform.apply(head(layout.index_key()), args.index_key_norm, slot(args.cache.index_keys(sequence, block)));
+  store_key(layout.index_key(), args.index_key_norm, args.cache.index_keys(sequence, block));
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ void score_blocks(const Kernels& kernels, const SelectBlocksArgs& args, const Qu
     kernels.widen_head(row_of(row, query % kv_heads, kHeadWidth), queries[i]);
   }
   for (int block = first_block; block < std::min(first_block + kTaskBlocks, group.end_block); ++block) {
-    const auto* keys = reinterpret_cast<const Bf16*>(args.cache.index_keys(group.sequence, block));
+    const StoredPlane keys{args.cache.format, args.cache.index_keys(group.sequence, block)};
     kernels.score_block(queries.data(), group.count, keys, scores[block]);
   }
 }

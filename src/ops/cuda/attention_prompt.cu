@@ -46,9 +46,10 @@ class UnionWalk {
   int head_;
 };
 
-template <typename Plane>
+template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(AttentionArgs args, RowRun run) {
   extern __shared__ __align__(16) std::byte stages[];
+  args.cache.format = kFormat;  // as a constant, which saves registers
   await_inputs();
   // The latest rows have the most to do, so they go first.
   const int skipped = (gridDim.x - 1 - blockIdx.x) * kWarps;
@@ -58,22 +59,31 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
   const size_t values_offset = args.cache.kv_heads * plane_bytes(args.cache.format);
 
   const auto tile_of = [&](int stage) { return shared_address(stages) + stage * 2 * kTileBytes; };
-  const auto copy_half = [&](const Visit& visit, int half, int stage) {
+  Staging<kFormat, kKeys, kThreads> keys;
+  Staging<kFormat, kKeys, kThreads> values;
+  const auto start_half = [&](const Visit& visit, int half, int stage) {
     if (visit.block != kNoBlock) {
       const int written = rows.first_position + rows.rows - visit.block * kBlockTokens;
-      Plane::template stage<kKeys, kThreads>(tile_of(stage), visit.keys, half * kKeys, written, threadIdx.x);
-      Plane::template stage<kKeys, kThreads>(tile_of(stage) + kTileBytes, visit.keys + values_offset, half * kKeys,
-                                             written, threadIdx.x);
+      keys.start(tile_of(stage), visit.keys, half * kKeys, written, threadIdx.x);
+      values.start(tile_of(stage) + kTileBytes, visit.keys + values_offset, half * kKeys, written, threadIdx.x);
     }
     commit_copies();
+  };
+  const auto finish_half = [&](const Visit& visit, int stage) {
+    if (visit.block == kNoBlock) return;
+    keys.finish(tile_of(stage), threadIdx.x);
+    values.finish(tile_of(stage) + kTileBytes, threadIdx.x);
   };
 
   // One block is being used, the next is being copied, and the page of the one after is being looked up.
   UnionWalk walk(args, rows);
   Visit current = walk.next(args.cache, run.sequence);
   Visit following = walk.next(args.cache, run.sequence);
-  copy_half(current, 0, 0);
-  copy_half(current, 1, 1);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    start_half(current, half, half);
+    finish_half(current, half);
+  }
   SoftmaxTile softmax(args, row, blockIdx.y);
   for (int stage = 0; current.block != kNoBlock;) {
     const Visit later = walk.next(args.cache, run.sequence);
@@ -81,9 +91,10 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
     for (int half = 0; half < 2; ++half, stage = (stage + 1) % kStages) {
       await_copies<1>();
       __syncthreads();
-      copy_half(following, half, (stage + 2) % kStages);
+      start_half(following, half, (stage + 2) % kStages);
       const int visible = position + 1 - (current.block * kBlockTokens + half * kKeys);
       if (current.chosen && visible > 0) softmax.attend<kKeys>(tile_of(stage), tile_of(stage) + kTileBytes, visible);
+      finish_half(following, (stage + 2) % kStages);
     }
     current = following;
     following = later;
@@ -98,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
     const float factor = 1.0F / softmax.total(half);
 #pragma unroll
     for (int eight = 0; eight < kHeadWidth / 8; ++eight) {
-      const float (&sums)[4] = softmax.outputs[eight];
+      const float(&sums)[4] = softmax.outputs[eight];
       out[eight * 4] = pack_bf16(sums[half * 2] * factor, sums[half * 2 + 1] * factor);
     }
   }
@@ -107,10 +118,10 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
 }  // namespace
 
 void attention_prompt(const Context& context, const AttentionArgs& args) {
-  with_cache_plane(args.cache.format, [&](auto plane) {
+  with_cache_format(args.cache.format, [&](auto format) {
     for (const RowRun& run : args.rows.runs) {
       const dim3 blocks(ceil_div(run.rows, kWarps), args.cache.kv_heads);
-      launch(context, attention_prompt_kernel<decltype(plane)>, {blocks, kThreads, kSharedBytes}, args, run);
+      launch(context, attention_prompt_kernel<decltype(format)::value>, {blocks, kThreads, kSharedBytes}, args, run);
     }
   });
 }

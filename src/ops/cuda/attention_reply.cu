@@ -53,9 +53,10 @@ __device__ __forceinline__ Merged merge(int count, int first_column, PartialAt p
 }
 
 // `partials` is [rows][query heads][kSplits].
-template <typename Plane>
+template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads) attention_split_kernel(AttentionArgs args, Partial* partials) {
   extern __shared__ __align__(16) std::byte warp_memory[];
+  args.cache.format = kFormat;  // as a constant, which saves registers
   const int split = blockIdx.x;
   const int kv_head = blockIdx.y;
   const int row = blockIdx.z;
@@ -74,9 +75,13 @@ __global__ void __launch_bounds__(kThreads) attention_split_kernel(AttentionArgs
     if (written <= first_key) break;
     const std::byte* keys = args.cache.keys(sequence, block, kv_head);
     const std::byte* values = args.cache.values(sequence, block, kv_head);
-    Plane::template stage<kKeys, kWarpSize>(tile, keys, first_key, written, lane_index());
-    Plane::template stage<kKeys, kWarpSize>(tile + kTileBytes, values, first_key, written, lane_index());
+    Staging<kFormat, kKeys, kWarpSize> staged_keys;
+    Staging<kFormat, kKeys, kWarpSize> staged_values;
+    staged_keys.start(tile, keys, first_key, written, lane_index());
+    staged_values.start(tile + kTileBytes, values, first_key, written, lane_index());
     commit_copies();
+    staged_keys.finish(tile, lane_index());
+    staged_values.finish(tile + kTileBytes, lane_index());
     await_copies<0>();
     __syncwarp();
     softmax.attend<kKeys>(tile, tile + kTileBytes, written - first_key);
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) attention_split_kernel(AttentionArgs
     Partial& own = warp_partial(warp_index(), half * 8 + lane_index() / 4);
 #pragma unroll
     for (int eight = 0; eight < kHeadWidth / 8; ++eight) {
-      const float (&sums)[4] = softmax.outputs[eight];
+      const float(&sums)[4] = softmax.outputs[eight];
       reinterpret_cast<float2*>(own.outputs)[eight * 4 + lane_index() % 4] = {sums[half * 2], sums[half * 2 + 1]};
     }
     const float total = softmax.total(half);
@@ -139,8 +144,8 @@ size_t attention_reply_scratch(const OpLimits& limits) {
 void attention_reply(const Context& context, const AttentionArgs& args) {
   auto* partials = reinterpret_cast<Partial*>(context.scratch);
   const int heads = args.cache.kv_heads;
-  with_cache_plane(args.cache.format, [&](auto plane) {
-    launch(context, attention_split_kernel<decltype(plane)>,
+  with_cache_format(args.cache.format, [&](auto format) {
+    launch(context, attention_split_kernel<decltype(format)::value>,
            {dim3(kSplits, heads, args.rows.count), kThreads, kWarps * kWarpBytes}, args, partials);
   });
   launch(context, attention_merge_kernel, {dim3(heads * kQueriesPerKvHead, args.rows.count), kWarpSize}, args,

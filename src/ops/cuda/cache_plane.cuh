@@ -2,10 +2,10 @@
 
 // How the kernels write and read a plane of the cache (ops/kv_layout.h). This is all that they know of its format.
 
-#include "base/error.h"
+#include "ops/cache_codes.h"
+#include "ops/cuda/head_quarter.h"
 #include "ops/cuda/launch.cuh"
 #include "ops/cuda/ptx.cuh"
-#include "ops/kv_layout.h"
 
 namespace sluice::cuda {
 
@@ -30,24 +30,55 @@ struct HeadValues {
   }
 };
 
-template <CacheFormat kFormat>
-struct CachePlane;
+struct Ptx {
+  __device__ __forceinline__ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+    return cuda::permute_bytes(low, high, selector);
+  }
+  __device__ __forceinline__ static uint32_t multiply_bf16(uint32_t a, uint32_t b) { return cuda::multiply_bf16(a, b); }
+};
 
-template <>
-struct CachePlane<CacheFormat::kBf16> {
-  __device__ __forceinline__ static void write(std::byte* plane, int token, const HeadValues& head) {
-    head.store(reinterpret_cast<Bf16*>(plane + token * kHeadBytes));
+// `kThreads` threads bring `kTokens` tokens of a plane to shared memory. Those from `written` on become zeros. The tile
+// is ready after start(), commit_copies(), finish(), await_copies() and a barrier, and must be free from start() on.
+// Packed codes wait in registers, so work that is put before finish() hides the memory's latency.
+template <CacheFormat kFormat, int kTokens, int kThreads>
+class Staging {
+ public:
+  __device__ __forceinline__ void start(uint32_t /*tile*/, const std::byte* plane, int first_token, int written,
+                                        int thread) {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int token = first_token + turn * kTokensAtOnce + thread / 4;
+      held_[turn] = {};
+      if (token < written) held_[turn].load(plane, token, thread % 4);
+    }
   }
 
-  // Eight values as bf16.
-  __device__ __forceinline__ static uint4 read(const std::byte* plane, int token, int chunk) {
-    return *reinterpret_cast<const uint4*>(plane + token * kHeadBytes + chunk * 16);
+  __device__ __forceinline__ void finish(uint32_t tile, int thread) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        // The shuffle repeats every 8 tokens, so a turn only adds a constant.
+        const uint32_t to = staged_chunk(tile, thread / 4, Quarter::place(thread % 4, i));
+        store_shared(to + turn * kTokensAtOnce * kHeadBytes, held_[turn].chunk(i).at);
+      }
+    }
   }
 
-  // `kThreads` threads start to copy `kTokens` tokens to shared memory. Those from `written` on become zeros.
-  template <int kTokens, int kThreads>
-  __device__ __forceinline__ static void stage(uint32_t tile, const std::byte* plane, int first_token, int written,
-                                               int thread) {
+ private:
+  using Quarter = HeadQuarter<kFormat, Ptx>;
+  static constexpr int kTokensAtOnce = kThreads / 4;
+  static constexpr int kTurns = kTokens / kTokensAtOnce;
+  static_assert(kTokens % kTokensAtOnce == 0 && kTokensAtOnce % 8 == 0);
+
+  Quarter held_[kTurns];
+};
+
+template <int kTokens, int kThreads>
+class Staging<CacheFormat::kBf16, kTokens, kThreads> {
+ public:
+  __device__ __forceinline__ void start(uint32_t tile, const std::byte* plane, int first_token, int written,
+                                        int thread) {
     constexpr int kTokensAtOnce = kThreads / kChunksPerHead;
     static_assert(kTokens % kTokensAtOnce == 0);
     const int chunk = thread % kChunksPerHead;
@@ -61,16 +92,33 @@ struct CachePlane<CacheFormat::kBf16> {
       start_copy(to, from + skipped * kHeadBytes, skipped < left);
     }
   }
+
+  __device__ __forceinline__ void finish(uint32_t /*tile*/, int /*thread*/) const {}
 };
 
-// Calls `action` with the format's CachePlane.
+// A whole warp calls this. `spare` is room for a head in shared memory, where the lanes of a group meet.
+template <CacheFormat kFormat>
+__device__ __forceinline__ void write_head(std::byte* plane, int token, const HeadValues& head, Bf16* spare) {
+  if constexpr (kFormat == CacheFormat::kBf16) {
+    head.store(reinterpret_cast<Bf16*>(plane + codes_offset(kFormat, token)));
+  } else {
+    constexpr int kValuesPerLane = kHeadWidth / kWarpSize;
+    head.store(spare);
+    __syncwarp();
+    store_values<kValuesPerLane>(kFormat, spare, lane_index() * kValuesPerLane, plane, token);
+  }
+}
+
+// Calls `action` with the format as a compile-time constant.
 template <typename Action>
-void with_cache_plane(CacheFormat format, Action action) {
+void with_cache_format(CacheFormat format, Action action) {
   switch (format) {
     case CacheFormat::kBf16:
-      return action(CachePlane<CacheFormat::kBf16>{});
-    default:
-      throw Error("the CUDA kernels have no such cache format");
+      return action(std::integral_constant<CacheFormat, CacheFormat::kBf16>{});
+    case CacheFormat::kFp8:
+      return action(std::integral_constant<CacheFormat, CacheFormat::kFp8>{});
+    case CacheFormat::kNvfp4:
+      return action(std::integral_constant<CacheFormat, CacheFormat::kNvfp4>{});
   }
 }
 

@@ -23,9 +23,10 @@ __device__ __forceinline__ int plane_of(const HeadLayout& layout, int head) {
   return head < layout.first_index_query() ? head - layout.first_key() : -1;
 }
 
-template <typename Plane>
+template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     prepare_heads_kernel(const __grid_constant__ PrepareHeadsArgs args) {
+  __shared__ __align__(16) Bf16 spare[kWarps][kHeadWidth];
   const int row = blockIdx.x;
   const int head = blockIdx.y * kWarps + warp_index();
   if (head >= args.layout.heads()) return;
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
   Bf16* stored = args.projections + static_cast<size_t>(row) * args.layout.width() + head * kHeadWidth;
   HeadValues own;
-  float (&x)[4] = own.values;
+  float(&x)[4] = own.values;
 #pragma unroll
   for (int i = 0; i < 4; ++i) x[i] = to_float(stored[HeadValues::column(i)]);
   if (norm != nullptr) {
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (plane == nullptr) {
     own.store(stored);
   } else {
-    Plane::write(plane, position % kBlockTokens, own);
+    write_head<kFormat>(plane, position % kBlockTokens, own, spare[warp_index()]);
   }
 }
 
@@ -73,8 +74,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 void prepare_heads(const Context& context, const PrepareHeadsArgs& args) {
   const dim3 blocks(args.rows.count, ceil_div(args.layout.heads(), kWarps));
-  with_cache_plane(args.cache.format, [&](auto plane) {
-    launch(context, prepare_heads_kernel<decltype(plane)>, {blocks, kWarps * kWarpSize}, args);
+  with_cache_format(args.cache.format, [&](auto format) {
+    launch(context, prepare_heads_kernel<decltype(format)::value>, {blocks, kWarps * kWarpSize}, args);
   });
 }
 

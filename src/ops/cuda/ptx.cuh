@@ -51,6 +51,12 @@ __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   return result;
 }
 
+__device__ __forceinline__ void store_shared(uint32_t to, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]),
+               "r"(words[3])
+               : "memory");
+}
+
 // Starts a copy of 16 bytes to shared memory, or writes zeros there without reading.
 __device__ __forceinline__ void start_copy(uint32_t to, const void* from, bool real = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");

@@ -17,7 +17,6 @@ constexpr int kVectorsPerWarp = 32;
 constexpr int kBlocksPerSweep = 8;
 constexpr int kPlaneBytes = kBlockTokens * kHeadBytes;
 constexpr int kRankingWarps = 4;
-static_assert(kWarps * 16 == kBlockTokens);
 
 // Some neighbouring rows. A vector is one head's index query in one of them.
 struct Slab {
@@ -33,10 +32,25 @@ SLUICE_HOST_DEVICE int scored_blocks(const SelectionRule& rule, int position) {
   return own_block < rule.kept ? 0 : own_block - rule.local + 1;
 }
 
-// Reply rows are bound by reading the keys: each warp takes 16 of a block's, as the left operand, straight from memory.
-template <typename Plane>
-__global__ void __launch_bounds__(kThreads) score_reply_kernel(SelectBlocksArgs args, Slab slab) {
-  __shared__ float warp_scores[2][kWarps][kHeadsPerProduct];
+// A warp takes as many tiles of 16 keys as give it about 4 KB of loads in flight, so smaller formats need fewer warps.
+constexpr int reply_tiles(CacheFormat format) { return kHeadBytes / head_code_bytes(format); }
+constexpr int reply_warps(CacheFormat format) { return kBlockTokens / 16 / reply_tiles(format); }
+// Thread blocks for each multiprocessor. All must fit at once, with room for rounding up, so widening may take no more
+// than 80 registers. bf16 needs no such bound.
+constexpr int reply_blocks_launched(CacheFormat format) { return ceil_div(5 * reply_tiles(format), 2); }
+constexpr int reply_blocks_fitting(CacheFormat format) {
+  return format == CacheFormat::kBf16 ? 0 : 3 * reply_tiles(format);
+}
+
+// Reply rows are bound by reading the keys: they go straight from memory to registers, and are the left operand.
+template <CacheFormat kFormat>
+__global__ void __launch_bounds__(reply_warps(kFormat) * kWarpSize, reply_blocks_fitting(kFormat))
+    score_reply_kernel(SelectBlocksArgs args, Slab slab) {
+  using Quarter = HeadQuarter<kFormat, Ptx>;
+  constexpr int kTiles = reply_tiles(kFormat);
+  constexpr int kReplyWarps = reply_warps(kFormat);
+  __shared__ float warp_scores[2][kReplyWarps][kHeadsPerProduct];
+  args.cache.format = kFormat;  // as a constant, which saves registers
   const int row = blockIdx.y;
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
@@ -52,26 +66,35 @@ __global__ void __launch_bounds__(kThreads) score_reply_kernel(SelectBlocksArgs 
                       min(first_head + g, args.cache.kv_heads - 1) * kHeadWidth;
   uint4 queries[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) queries[i] = reinterpret_cast<const uint4*>(query)[i * 4 + t];
+  for (int i = 0; i < 4; ++i) queries[i] = reinterpret_cast<const uint4*>(query)[Quarter::place(t, i)];
 
   for (int turn = 0; block < blocks; block += gridDim.x, turn ^= 1) {
-    uint4 low[4];
-    uint4 high[4];
+    Quarter keys[kTiles][2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      low[i] = Plane::read(plane, warp_index() * 16 + g, i * 4 + t);
-      high[i] = Plane::read(plane, warp_index() * 16 + g + 8, i * 4 + t);
+    for (int eight = 0; eight < 2 * kTiles; ++eight) {
+      keys[eight / 2][eight % 2].load(plane, (warp_index() * 2 * kTiles + eight) * 8 + g, t);
     }
     if (block + gridDim.x < blocks) plane = args.cache.index_keys(sequence, block + gridDim.x);
-    float scores[4] = {};
+    float lane_best[2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      mma(scores, {low[i].x, high[i].x, low[i].y, high[i].y}, queries[i].x, queries[i].y);
-      mma(scores, {low[i].z, high[i].z, low[i].w, high[i].w}, queries[i].z, queries[i].w);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float scores[4] = {};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const FourWords low = keys[tile][0].chunk(i);
+        const FourWords high = keys[tile][1].chunk(i);
+        mma(scores, {low.at[0], high.at[0], low.at[1], high.at[1]}, queries[i].x, queries[i].y);
+        mma(scores, {low.at[2], high.at[2], low.at[3], high.at[3]}, queries[i].z, queries[i].w);
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const float best = fmaxf(scores[i], scores[i + 2]);
+        lane_best[i] = tile == 0 ? best : fmaxf(lane_best[i], best);
+      }
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float best = fmaxf(scores[i], scores[i + 2]);
+      float best = lane_best[i];
 #pragma unroll
       for (int distance = 4; distance < kWarpSize; distance *= 2) {
         best = fmaxf(best, __shfl_xor_sync(kWholeWarp, best, distance));
@@ -83,16 +106,17 @@ __global__ void __launch_bounds__(kThreads) score_reply_kernel(SelectBlocksArgs 
     if (threadIdx.x < kHeadsPerProduct && head < args.cache.kv_heads) {
       float best = warp_scores[turn][0][threadIdx.x];
 #pragma unroll
-      for (int warp = 1; warp < kWarps; ++warp) best = fmaxf(best, warp_scores[turn][warp][threadIdx.x]);
+      for (int warp = 1; warp < kReplyWarps; ++warp) best = fmaxf(best, warp_scores[turn][warp][threadIdx.x]);
       slab.scores[static_cast<size_t>(row * args.cache.kv_heads + head) * slab.stride + block] = best;
     }
   }
 }
 
 // Prompt rows are bound by the tensor cores: 256 vectors stay in registers while a few blocks pass through.
-template <typename Plane>
+template <CacheFormat kFormat>
 __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksArgs args, Slab slab, int sequence) {
   extern __shared__ __align__(16) std::byte stages[];
+  args.cache.format = kFormat;  // as a constant, which saves registers
   await_inputs();
   const int heads = args.cache.kv_heads;
   const int last_vector = min(static_cast<int>(blockIdx.x + 1) * kWarps * kVectorsPerWarp, slab.vectors) - 1;
@@ -102,12 +126,13 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
   if (first_block >= end_block) return;
 
   const auto stage_of = [&](int block) { return shared_address(stages) + block % 2 * kPlaneBytes; };
-  const auto copy_keys = [&](int block) {
-    Plane::template stage<kBlockTokens, kThreads>(stage_of(block), args.cache.index_keys(sequence, block), 0,
-                                                  kBlockTokens, threadIdx.x);
+  Staging<kFormat, kBlockTokens, kThreads> staging;
+  const auto start_keys = [&](int block) {
+    staging.start(stage_of(block), args.cache.index_keys(sequence, block), 0, kBlockTokens, threadIdx.x);
     commit_copies();
   };
-  copy_keys(first_block);
+  start_keys(first_block);
+  staging.finish(stage_of(first_block), threadIdx.x);
 
   const int own_vector = (blockIdx.x * kWarps + warp_index()) * kVectorsPerWarp + lane_index() / 4;
   const auto query_of = [&](int eight) {
@@ -122,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
   for (int block = first_block; block < end_block; ++block) {
     await_copies<0>();
     __syncthreads();
-    if (block + 1 < end_block) copy_keys(block + 1);
+    if (block + 1 < end_block) start_keys(block + 1);
     float best[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
 #pragma unroll 4
     for (int eight = 0; eight < kBlockTokens / 8; ++eight) {
@@ -146,6 +171,7 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
         slab.scores[static_cast<size_t>(vector) * slab.stride + block] = score;
       }
     }
+    if (block + 1 < end_block) staging.finish(stage_of(block + 1), threadIdx.x);
   }
 }
 
@@ -177,17 +203,18 @@ void rank_blocks(const Context& context, const SelectBlocksArgs& args, const Sla
          slab);
 }
 
-template <typename Plane>
+template <CacheFormat kFormat>
 void select_for_replies(const Context& context, const SelectBlocksArgs& args) {
   const KvLayer& cache = args.cache;
   const Slab slab{0, args.rows.count * cache.kv_heads, reinterpret_cast<float*>(context.scratch), cache.max_blocks};
-  const int blocks_at_once = std::min(cache.max_blocks, ceil_div(3 * context.multiprocessors, args.rows.count));
+  const int resident = reply_blocks_launched(kFormat) * context.multiprocessors;
+  const int blocks_at_once = std::min(cache.max_blocks, ceil_div(resident, args.rows.count));
   const dim3 blocks(blocks_at_once, args.rows.count, ceil_div(cache.kv_heads, kHeadsPerProduct));
-  launch(context, score_reply_kernel<Plane>, {blocks, kThreads}, args, slab);
+  launch(context, score_reply_kernel<kFormat>, {blocks, reply_warps(kFormat) * kWarpSize}, args, slab);
   rank_blocks(context, args, slab);
 }
 
-template <typename Plane>
+template <CacheFormat kFormat>
 void select_for_run(const Context& context, const SelectBlocksArgs& args, const RowRun& run) {
   const int heads = args.cache.kv_heads;
   const int stride = ceil_div(run.first_position + run.rows, kBlockTokens);
@@ -198,7 +225,7 @@ void select_for_run(const Context& context, const SelectBlocksArgs& args, const 
     const int scored = scored_blocks(args.rule, run.first_position + done + rows - 1);
     if (scored > 0) {
       const dim3 blocks(ceil_div(slab.vectors, kWarps * kVectorsPerWarp), ceil_div(scored, kBlocksPerSweep));
-      launch(context, score_prompt_kernel<Plane>, {blocks, kThreads, 2 * kPlaneBytes}, args, slab, run.sequence);
+      launch(context, score_prompt_kernel<kFormat>, {blocks, kThreads, 2 * kPlaneBytes}, args, slab, run.sequence);
     }
     rank_blocks(context, args, slab);
   }
@@ -212,9 +239,9 @@ size_t select_blocks_scratch(const OpLimits& limits) {
 }
 
 void select_blocks(const Context& context, const SelectBlocksArgs& args) {
-  with_cache_plane(args.cache.format, [&](auto plane) {
-    if (args.rows.kind == RowKind::kReply) return select_for_replies<decltype(plane)>(context, args);
-    for (const RowRun& run : args.rows.runs) select_for_run<decltype(plane)>(context, args, run);
+  with_cache_format(args.cache.format, [&](auto format) {
+    if (args.rows.kind == RowKind::kReply) return select_for_replies<decltype(format)::value>(context, args);
+    for (const RowRun& run : args.rows.runs) select_for_run<decltype(format)::value>(context, args, run);
   });
 }
 

@@ -11,25 +11,27 @@ void spread_queries(const Bf16* queries, HeadLanes& out) {
 }
 
 // Keys and values are widened a few at a time, to stay in the first-level cache.
-HWY_INLINE void score_keys(const HeadLanes& queries, const Bf16* keys, int positions, BlockScores& scores) {
+HWY_INLINE void score_keys(const HeadLanes& queries, const StoredPlane& keys, int positions, BlockScores& scores) {
   constexpr int kAtOnce = rows_in_registers(kLanes);
   alignas(64) std::array<float, kAtOnce * kHeadWidth> widened;
+  PlaneReader<kAtOnce> reader(keys);
   std::fill_n(scores.begin(), positions * kLanes, 0.0F);
   for (int first = 0; first < positions; first += kAtOnce) {
     const int count = std::min(kAtOnce, positions - first);
-    widen(keys + first * kHeadWidth, count * kHeadWidth, widened.data());
+    widen(reader.heads(first, count), count * kHeadWidth, widened.data());
     add_outer_products<kLanes, kHeadWidth, 1>(widened.data(), count, queries.values.data(), kHeadWidth,
                                               &scores[first * kLanes]);
   }
 }
 
-HWY_INLINE void weigh_values(const BlockScores& weights, const Bf16* values, int positions, HeadLanes& out) {
+HWY_INLINE void weigh_values(const BlockScores& weights, const StoredPlane& values, int positions, HeadLanes& out) {
   constexpr int kAtOnce = 32;
   alignas(64) std::array<float, kAtOnce * kHeadWidth> widened;
+  PlaneReader<kAtOnce> reader(values);
   out.values.fill(0);
   for (int first = 0; first < positions; first += kAtOnce) {
     const int count = std::min(kAtOnce, positions - first);
-    widen(values + first * kHeadWidth, count * kHeadWidth, widened.data());
+    widen(reader.heads(first, count), count * kHeadWidth, widened.data());
     add_outer_products<kLanes, 1, kHeadWidth>(widened.data(), kHeadWidth, &weights[first * kLanes], count,
                                               out.values.data());
   }
@@ -45,7 +47,7 @@ HWY_INLINE Floats softmax_weight(Floats score, Floats largest) {
   return exact_exp(kF32, (score - largest) * hn::Set(kF32, kScoreScale));
 }
 
-void attend_block(const HeadLanes& queries, const Bf16* keys, const Bf16* values, int positions,
+void attend_block(const HeadLanes& queries, const StoredPlane& keys, const StoredPlane& values, int positions,
                   PartialAttention& out) {
   alignas(64) BlockScores scores;
   score_keys(queries, keys, positions, scores);

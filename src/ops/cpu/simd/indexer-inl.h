@@ -3,13 +3,13 @@
 void widen_head(const Bf16* head, Head& out) { widen(head, kHeadWidth, out.values.data()); }
 
 // Transposes kLanes keys while they are still pairs of bf16, which halves the shuffles.
-HWY_INLINE void spread_keys(const Bf16* keys, HeadLanes& out) {
+HWY_INLINE void spread_keys(const Bf16* keys, const std::byte* next_codes, HeadLanes& out) {
   for (int key = 0; key < kLanes; key += kWidth) {
     for (int first = 0; first < kHeadWidth; first += 2 * kWidth) {
       const Square pairs = load_transposed(keys + key * kHeadWidth + first, kHeadWidth * sizeof(Bf16));
       for (int i = 0; i < kWidth; ++i) {
         // The next keys, a little at a time: a burst of prefetches would be dropped.
-        prefetch<kCacheLineBytes>(keys + (kLanes + key) * kHeadWidth + (first + 2 * i) * kWidth);
+        prefetch<kCacheLineBytes>(next_codes + (key * kHeadWidth + (first + 2 * i) * kWidth) * sizeof(Bf16));
         float* even = &out.values[(first + 2 * i) * kLanes + key];
         hn::Store(first_of_pairs(hn::BitCast(kU32, pairs[i])), kF32, even);
         hn::Store(second_of_pairs(hn::BitCast(kU32, pairs[i])), kF32, even + kLanes);
@@ -18,12 +18,13 @@ HWY_INLINE void spread_keys(const Bf16* keys, HeadLanes& out) {
   }
 }
 
-void score_block(const Head* queries, int count, const Bf16* keys, PerQuery& largest) {
+void score_block(const Head* queries, int count, const StoredPlane& keys, PerQuery& largest) {
   std::array<Floats, kLanes> maxima;
   maxima.fill(hn::Set(kF32, -std::numeric_limits<float>::infinity()));
+  PlaneReader<kLanes> reader(keys);
   for (int first = 0; first < kBlockTokens; first += kLanes) {
     HeadLanes spread;
-    spread_keys(keys + first * kHeadWidth, spread);
+    spread_keys(reader.heads(first, kLanes), keys.data + codes_offset(keys.format, first + kLanes), spread);
     alignas(64) std::array<float, kLanes * kLanes> scores;  // [query][key]
     std::fill_n(scores.begin(), count * kLanes, 0.0F);
     add_outer_products<kLanes, kHeadWidth, 1>(reinterpret_cast<const float*>(queries), count, spread.values.data(),
