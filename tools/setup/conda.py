@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -32,3 +33,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # rattler's threads may still call into Python while it shuts down, which now and then aborts a finished install.
+    os._exit(0)
