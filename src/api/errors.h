@@ -25,6 +25,8 @@ class ApiError : public Error {
   std::string param_;
 };
 
+inline ApiError shutting_down() { return {503, "the server is shutting down", "shutting_down"}; }
+
 // InvalidInput is the client's fault, a 400; whatever else is not already an ApiError is ours, a 500.
 ApiError to_api_error(const std::exception& error);
 

@@ -4,15 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <string_view>
 
 #include "api/errors.h"
 
 namespace sluice {
 namespace {
-
-constexpr auto kEfforts = std::to_array<std::string_view>({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
 
 Thinking read_mode(const Field& field) {
   for (const Thinking mode : {Thinking::kAdaptive, Thinking::kEnabled, Thinking::kDisabled}) {
@@ -35,10 +32,11 @@ Thinking read_switch(const Field& field) {
 
 std::string read_effort(const Field& field) {
   const std::string& effort = field.string();
-  if (std::ranges::find(kEfforts, effort) == kEfforts.end()) {
-    field.reject(fmt::format("must be one of {}, not {}", fmt::join(kEfforts, ", "), in_quotes(effort)));
+  if (effort == "minimal") return "low";
+  if (effort != "none" && std::ranges::find(kEfforts, effort) == kEfforts.end()) {
+    field.reject(fmt::format("must be one of none, minimal, {}, not {}", fmt::join(kEfforts, ", "), in_quotes(effort)));
   }
-  return effort == "minimal" ? "low" : effort;
+  return effort;
 }
 
 ThinkingOptions read_thinking(const Field& body) {

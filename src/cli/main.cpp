@@ -5,12 +5,12 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/commands.h"
+#include "cli/stop_signal.h"
 
 namespace {
 
 constexpr int kExitFailure = 1;
 constexpr int kExitUsage = 2;
-constexpr int kExitInterrupted = 130;  // as a shell reports Ctrl-C
 
 int run(int argc, char** argv) {
   CLI::App app("An inference server for MiniMax-M3.1-Flash and MiniMax-M3.", "sluice");
@@ -43,7 +43,7 @@ int main(int argc, char** argv) {
     return run(argc, argv);
   } catch (const sluice::Interrupted&) {
     sluice::log_info("interrupted");
-    return kExitInterrupted;
+    return sluice::kExitInterrupted;
   } catch (const std::bad_alloc&) {
     sluice::log_error("out of memory");
   } catch (const std::exception& error) {

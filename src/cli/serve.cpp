@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <chrono>
 #include <ctime>
 #include <memory>
 #include <optional>
@@ -10,24 +11,14 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/file.h"
 #include "cli/commands.h"
-#include "cli/engine_flags.h"
 #include "cli/progress_bar.h"
+#include "cli/serve_flags.h"
 #include "cli/stop_signal.h"
 #include "engine/start.h"
 #include "server/http_server.h"
 
 namespace sluice {
 namespace {
-
-struct ServeOptions {
-  std::string model = "synthetic:tiny";
-  std::string host = "127.0.0.1";
-  int port = 8000;
-  std::string served_name;
-  std::optional<std::string> api_key;
-  std::optional<std::string> template_path;
-  EngineOptions engine;
-};
 
 ChatTemplate read_template_flag(const std::string& path, std::string_view tokenizer_config) {
   const std::string source = read_text_file(path);
@@ -80,7 +71,9 @@ struct LoadedModel {
                .chat_template = chat_template,
                .generator = *generator,
                .defaults = checkpoint->generation_defaults(),
-               .created = std::time(nullptr)} {}
+               .created = std::time(nullptr),
+               .chat_defaults = chat_defaults_of(options),
+               .max_queued = options.max_queued} {}
 
   std::unique_ptr<Checkpoint> checkpoint;
   ChatTemplate chat_template;
@@ -89,7 +82,7 @@ struct LoadedModel {
   ServedModel served;
 };
 
-void announce(const LoadedModel& model, const std::string& url, const ServeOptions& options) {
+void announce(const LoadedModel& model, const std::string& url, bool needs_key) {
   if (model.checkpoint->has_random_weights()) {
     log_warning("this model has random weights, so its output is noise; for real replies, serve a checkpoint's folder");
   }
@@ -97,53 +90,44 @@ void announce(const LoadedModel& model, const std::string& url, const ServeOptio
                        model.generator->window()));
   log_info(fmt::format(
       R"(try: curl {}/v1/chat/completions{} -d '{{"messages": [{{"role": "user", "content": "Hi"}}], "max_tokens": 64}}')",
-      url, options.api_key ? " -H 'Authorization: Bearer YOUR_KEY'" : ""));
+      url, needs_key ? " -H 'Authorization: Bearer YOUR_KEY'" : ""));
+}
+
+void drain(Router& router, const HttpServer& server, std::chrono::seconds most) {
+  router.drain();
+  const size_t running = server.wait_for_requests({});
+  log_info(running == 0 ? "stopping"
+                        : fmt::format("stopping: waiting up to {} s for requests in progress ({}); a second signal "
+                                      "stops at once",
+                                      most.count(), running));
+  if (const size_t left = server.wait_for_requests(most); left > 0) {
+    log_warning(fmt::format("ending the requests that did not finish in time ({})", left));
+  }
 }
 
 void serve(const ServeOptions& options) {
+  const std::optional<ApiKeys> keys = api_keys_of(options);
   catch_stop_signals();
   std::optional<LoadedModel> model;  // declared first, because it must outlive the server
-  Router router(options.api_key);
+  Router router(keys, Cors(options.allowed_origins));
   const HttpServer server(options.host, static_cast<uint16_t>(options.port), router);
   log_info("listening on " + server.url());
 
   model.emplace(options);
   throw_if_stopped();
   router.open(model->served);
-  announce(*model, server.url(), options);
+  announce(*model, server.url(), keys.has_value());
 
   wait_for_stop_signal();
-  log_info("stopping");
+  drain(router, server, std::chrono::seconds(options.shutdown_seconds));
 }
 
 }  // namespace
 
 void add_serve_command(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
-  const CLI::Validator not_empty([](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
   CLI::App& command = *app.add_subcommand("serve", "Serve a model over HTTP");
-  command
-      .add_option("MODEL", options->model,
-                  "A checkpoint's folder, or random weights: synthetic:tiny (the default), synthetic:slice or "
-                  "synthetic:full")
-      ->check(not_empty)
-      ->type_name("");
-  command.add_option("--host", options->host, "Address to listen on (default: 127.0.0.1)")
-      ->check(not_empty)
-      ->type_name("HOST");
-  command.add_option("--port", options->port, "Port to listen on; 0 picks a free one (default: 8000)")
-      ->transform(whole_number(0, 65535))
-      ->type_name("N");
-  command.add_option("--served-model-name", options->served_name, "The name that clients use (default: the folder's)")
-      ->check(not_empty)
-      ->type_name("NAME");
-  command.add_option("--api-key", options->api_key, "Require this key on every route but /health")
-      ->check(not_empty)
-      ->type_name("KEY");
-  command.add_option("--chat-template", options->template_path, "A Jinja file to use instead of the checkpoint's")
-      ->check(CLI::Validator(CLI::ExistingFile).description(""))
-      ->type_name("FILE");
-  add_engine_flags(command, options->engine);
+  add_serve_flags(command, *options);
   command.callback([options] { serve(*options); });
 }
 

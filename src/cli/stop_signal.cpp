@@ -1,6 +1,7 @@
 #include "cli/stop_signal.h"
 
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <csignal>
@@ -10,12 +11,12 @@
 namespace sluice {
 namespace {
 
-// A handler may touch only lock-free atomics and a few calls, sem_post among them.
+// A handler may touch only lock-free atomics and a few calls, sem_post and _exit among them.
 std::atomic<bool> stop_asked = false;
 sem_t stop_posted;
 
 void note_stop(int /*signal*/) {
-  stop_asked = true;
+  if (stop_asked.exchange(true)) _exit(kExitInterrupted);
   sem_post(&stop_posted);
 }
 
@@ -23,11 +24,10 @@ void note_stop(int /*signal*/) {
 
 void catch_stop_signals() {
   sem_init(&stop_posted, 0, 0);
-  struct sigaction action{};
+  struct sigaction action {};
   action.sa_handler = note_stop;
   action.sa_flags = SA_RESTART;
   sigaction(SIGTERM, &action, nullptr);
-  action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
   sigaction(SIGINT, &action, nullptr);
   // In `sluice serve 2>&1 | tee log`, Ctrl-C ends the reader first, and the next log line must not end us.
   std::signal(SIGPIPE, SIG_IGN);

@@ -2,8 +2,10 @@
 
 namespace sluice {
 
-// From now on SIGINT and SIGTERM ask for an orderly stop. A second SIGINT ends the process at once. A write
-// to a closed pipe only fails.
+inline constexpr int kExitInterrupted = 130;  // as a shell reports Ctrl-C
+
+// From now on SIGINT and SIGTERM ask for an orderly stop. A second one ends the process at once. A write to a closed
+// pipe only fails.
 void catch_stop_signals();
 
 // Throws Interrupted if a stop was asked for.

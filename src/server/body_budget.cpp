@@ -14,7 +14,7 @@ void BodyBudget::Share::grow_to(size_t bytes) {
   if (budget_.used_.fetch_add(added) + added <= budget_.most_) return;
   budget_.used_ -= std::exchange(bytes_, 0);
   throw ApiError(
-      503, fmt::format("the requests in progress fill the server's {}; try again later", format_bytes(budget_.most_)),
+      429, fmt::format("the requests in progress fill the server's {}; try again later", format_bytes(budget_.most_)),
       "server_busy");
 }
 

@@ -29,9 +29,9 @@ constexpr auto kReasons = std::to_array<std::pair<int, std::string_view>>({
 
 std::string response_head(const Exchange& exchange, std::string_view headers) {
   const auto* reason = std::ranges::find(kReasons, exchange.status, &std::pair<int, std::string_view>::first);
-  return fmt::format("HTTP/1.1 {} {}\r\nServer: sluice\r\nConnection: {}\r\n{}\r\n", exchange.status,
+  return fmt::format("HTTP/1.1 {} {}\r\nServer: sluice\r\nConnection: {}\r\n{}{}\r\n", exchange.status,
                      reason == kReasons.end() ? "" : reason->second, exchange.keep_alive ? "keep-alive" : "close",
-                     headers);
+                     exchange.cors_headers, headers);
 }
 
 // A method or a path may hold any bytes at all.
@@ -52,17 +52,17 @@ std::string body_head(const Exchange& exchange, std::string_view content_type, s
   return response_head(exchange, headers);
 }
 
-std::string stream_head(const Exchange& exchange) {
+std::string pieces_head(const Exchange& exchange, std::string_view content_type) {
   // Without X-Accel-Buffering, nginx holds a stream back.
   std::string headers =
-      "Content-Type: text/event-stream; charset=utf-8\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n";
+      fmt::format("Content-Type: {}\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n", content_type);
   if (!exchange.http_1_0) headers += "Transfer-Encoding: chunked\r\n";
   return response_head(exchange, headers);
 }
 
-std::string stream_piece(const Exchange& exchange, std::string_view events, bool last) {
-  if (exchange.http_1_0) return std::string(events);
-  std::string piece = events.empty() ? "" : fmt::format("{:x}\r\n{}\r\n", events.size(), events);
+std::string body_piece(const Exchange& exchange, std::string_view bytes, bool last) {
+  if (exchange.http_1_0) return std::string(bytes);
+  std::string piece = bytes.empty() ? "" : fmt::format("{:x}\r\n{}\r\n", bytes.size(), bytes);
   if (last) piece += "0\r\n\r\n";
   return piece;
 }

@@ -15,15 +15,16 @@ struct Exchange {
   bool gzipped = false;
   bool http_1_0 = false;  // has no chunks, so a stream ends by closing
   bool keep_alive = false;
+  std::string cors_headers;
   int status = 0;  // once a response has begun
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
 };
 
 // The status line and headers, for `exchange.status`.
 std::string body_head(const Exchange& exchange, std::string_view content_type, size_t body_bytes);
-std::string stream_head(const Exchange& exchange);
+std::string pieces_head(const Exchange& exchange, std::string_view content_type);
 
-std::string stream_piece(const Exchange& exchange, std::string_view events, bool last);
+std::string body_piece(const Exchange& exchange, std::string_view bytes, bool last);
 
 void log_exchange(const Exchange& exchange, std::string_view peer, std::string_view summary, bool delivered);
 

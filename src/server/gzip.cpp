@@ -13,7 +13,7 @@
 
 namespace sluice {
 
-std::string gunzip(std::string_view packed, size_t most_bytes) {
+std::string gunzip(std::string_view packed, size_t most_bytes, const std::function<void(size_t)>& on_growth) {
   constexpr int kGzipWrapper = 16;
   z_stream stream{};
   if (inflateInit2(&stream, MAX_WBITS + kGzipWrapper) != Z_OK) throw std::bad_alloc();
@@ -35,6 +35,7 @@ std::string gunzip(std::string_view packed, size_t most_bytes) {
       throw ApiError(413, fmt::format("the request body unpacks to more than {}", format_bytes(most_bytes)),
                      "body_too_large");
     }
+    on_growth(text.size());
     if (result == Z_STREAM_END) {
       if (stream.avail_in == 0) return text;
       inflateReset(&stream);  // gzip files may be joined end to end

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -18,6 +20,9 @@ class HttpServer {
   ~HttpServer();
   HttpServer(const HttpServer&) = delete;
   HttpServer& operator=(const HttpServer&) = delete;
+
+  // Waits until no request is in progress, or for `most`. Returns how many are left.
+  size_t wait_for_requests(std::chrono::milliseconds most) const;
 
   uint16_t port() const;
   std::string url() const;  // "http://HOST:PORT"

@@ -8,6 +8,7 @@
 namespace sluice {
 
 inline constexpr size_t kSmallBodyBytes = size_t{16} * 1024;
+inline constexpr size_t kMediumBodyBytes = 4 * kMiB;  // about a million tokens
 
 // docs/cli.md states these.
 struct HttpLimits {
@@ -18,6 +19,8 @@ struct HttpLimits {
   std::chrono::milliseconds idle = std::chrono::seconds(120);  // until the next request's headers are complete
   std::chrono::milliseconds stall = std::chrono::seconds(60);  // in a body that is being sent or received
   std::chrono::milliseconds ping = std::chrono::seconds(10);   // the longest silence in a stream
+  // And before a body that is not streamed. Proxies give up after 60 s, and Node after 300 s.
+  std::chrono::milliseconds first_padding = std::chrono::seconds(45);
 };
 
 }  // namespace sluice

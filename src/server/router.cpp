@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <strings.h>
 
 #include <algorithm>
 #include <array>
@@ -52,51 +51,30 @@ const Route& route_for(std::string_view path) {
   throw ApiError(404, fmt::format("there is no such route; this server has {}", fmt::join(paths, ", ")), "not_found");
 }
 
-// Takes a time that depends on the length of `offered` alone, so a guess teaches nothing about the key.
-bool same_secret(std::string_view offered, std::string_view key) {
-  volatile size_t difference = offered.size() ^ key.size();
-  for (size_t index = 0; index < offered.size(); ++index) {
-    difference = difference | static_cast<unsigned char>(offered[index] ^ key[index % key.size()]);
-  }
-  return difference == 0;
-}
-
-std::string_view bearer_token(const std::string& authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) != 0) return {};
-  const size_t start = authorization.find_first_not_of(' ', kScheme.size());
-  return start == std::string::npos ? std::string_view() : std::string_view(authorization).substr(start);
-}
-
 }  // namespace
 
-Router::Router(std::optional<std::string> api_key) : api_key_(std::move(api_key)) {
-  // An empty key is usually a shell variable that was not set, and must not leave the server open.
-  const auto printable = [](char letter) { return letter > ' ' && letter <= '~'; };
-  if (api_key_ && (api_key_->empty() || !std::ranges::all_of(*api_key_, printable))) {
-    throw Error("--api-key must be one or more printable ASCII characters, with no spaces");
-  }
-}
-
-bool Router::has_key(const RequestHead& head) const {
-  return !api_key_ || same_secret(bearer_token(head.authorization), *api_key_) ||
-         same_secret(head.x_api_key, *api_key_);
-}
+Router::Router(std::optional<ApiKeys> keys, Cors cors) : keys_(std::move(keys)), cors_(std::move(cors)) {}
 
 void Router::admit(const RequestHead& head) const {
+  if (cors_.is_preflight(head)) return;
   const Route& route = route_for(head.path);
-  if (route.access == Access::kWithKey && !has_key(head)) {
-    throw ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'", "invalid_api_key");
+  if (route.access == Access::kWithKey && keys_ && !keys_->admit(head)) {
+    throw ApiError(401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'",
+                   "invalid_api_key");
   }
   if (route.verb == Verb::kPost ? head.method != "POST" : head.method != "GET" && head.method != "HEAD") {
     throw ApiError(405, fmt::format("{} takes {}", route.path, allowed_methods(route.path)), "method_not_allowed");
   }
   if (model_ == nullptr) throw ApiError(503, "the model is still loading", "loading");
+  if (draining_ && route.endpoint != report_metrics) throw shutting_down();
 }
 
 std::unique_ptr<Answer> Router::answer(const RequestHead& head, std::string_view body, Wake wake) const {
+  if (cors_.is_preflight(head)) return text_answer("", "text/plain");
   return route_for(head.path).endpoint({*model_, body, std::move(wake)});
 }
+
+bool Router::is_for_monitoring(std::string_view path) { return route_for(path).access == Access::kOpen; }
 
 ErrorShape Router::error_shape(std::string_view path) {
   const std::string folder = std::string(path) + '/';

@@ -3,6 +3,7 @@
 // What every API's request is turned into before it becomes a prompt. Free-form values are kept as JSON text, which
 // preserves the client's key order. All strings are UTF-8.
 
+#include <array>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -56,6 +57,9 @@ constexpr std::string_view name_of(Thinking thinking) {
   return thinking == Thinking::kEnabled ? "enabled" : "disabled";
 }
 
+// Those that M3.1 was trained on.
+inline constexpr auto kEfforts = std::to_array<std::string_view>({"low", "medium", "high", "xhigh", "max"});
+
 struct Conversation {
   std::vector<Message> messages;
   std::vector<Tool> tools;
@@ -63,7 +67,7 @@ struct Conversation {
   // The prompt ends inside the last message, an assistant's without calls: in its reasoning if it has no content yet.
   bool continue_final_message = false;
   std::optional<Thinking> thinking;   // unset leaves it to the template
-  std::optional<std::string> effort;  // low, medium, high, xhigh or max; unset names none
+  std::optional<std::string> effort;  // one of kEfforts; unset names none
   // An object of further variables for the template.
   std::string variables_json = "{}";
 };

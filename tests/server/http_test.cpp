@@ -4,6 +4,7 @@
 
 #include <future>
 #include <list>
+#include <semaphore>
 
 #include "api/scripted_model.h"
 #include "server/http_server.h"
@@ -27,8 +28,8 @@ testing::AssertionResult holds(const std::string& text, std::string_view part) {
 
 class Http : public testing::Test, protected ScriptedModel {
  protected:
-  uint16_t start(const HttpLimits& limits = {}, std::optional<std::string> key = {}) {
-    router.emplace(std::move(key)).open(served);
+  uint16_t start(const HttpLimits& limits = {}, std::optional<ApiKeys> keys = {}, Cors cors = {}) {
+    router.emplace(std::move(keys), std::move(cors)).open(served);
     return server.emplace("127.0.0.1", 0, *router, limits).port();
   }
 
@@ -110,23 +111,30 @@ TEST_F(Http, AClientThatStopsReadingHoldsUpNobodyAndIsDropped) {
   EXPECT_TRUE(engine.wait_until_cancelled(0));
 }
 
-TEST_F(Http, LargeRequestsBeingPreparedHoldUpNobody) {
+TEST_F(Http, RequestsThatAreSlowToPrepareHoldUpNobody) {
   std::promise<void> release;
-  engine.before_submit = [released = release.get_future().share()](const GenerationRequest& request) {
-    if (request.prompt.size() > 1) released.wait_for(std::chrono::seconds(30));
+  std::counting_semaphore<> stuck(0);
+  engine.before_submit = [&stuck, released = release.get_future().share()](const GenerationRequest& request) {
+    if (request.prompt.size() == 1) return;
+    stuck.release();
+    released.wait_for(std::chrono::seconds(30));
   };
   const uint16_t port = start();
-  std::list<RawClient> large;
-  for (int count = 0; count < 16; ++count) {  // more than the server has threads
-    large.emplace_back(port).send(post_request("/v1/completions", R"({"prompt": "AB"})" + std::string(20'000, ' ')));
+  std::list<RawClient> slow;
+  // More small ones than the network has threads, and enough of the others to fill their lanes.
+  for (const auto& [count, padding] : {std::pair<int, size_t>{8, 0}, {16, kSmallBodyBytes}, {2, kMediumBodyBytes}}) {
+    for (int sent = 0; sent < count; ++sent) {
+      slow.emplace_back(port).send(post_request("/v1/completions", R"({"prompt": "AB"})" + std::string(padding, ' ')));
+      EXPECT_TRUE(stuck.try_acquire_for(std::chrono::seconds(20)));
+    }
   }
-  RawClient small(port);
-  small.send(post_request("/v1/completions", kStreamed));
+  RawClient quick(port);
+  quick.send(post_request("/v1/completions", kStreamed));
   engine.play(0, {'B'}, FinishReason::kLength);
-  EXPECT_TRUE(holds(small.read_through(kLastChunk), R"("text":"B")"));
+  EXPECT_TRUE(holds(quick.read_through(kLastChunk), R"("text":"B")"));
 
   release.set_value();
-  EXPECT_EQ(engine.request(16).prompt.size(), 2);
+  EXPECT_EQ(engine.request(slow.size()).prompt.size(), 2);
 }
 
 TEST_F(Http, ExpectContinueIsAnsweredBeforeTheBodyComes) {
@@ -166,9 +174,98 @@ TEST_F(Http, AConnectionPastTheLimitIsRefusedAndTheOthersGoOn) {
   const uint16_t port = start({.connections = 2});
   RawClient first(port);
   const RawClient second(port);
-  EXPECT_TRUE(holds(ask(get_request("/health")), "too_many_connections"));
+  const std::string refused = ask(get_request("/v1/models"));
+  EXPECT_EQ(status_of(refused), 429);
+  EXPECT_TRUE(holds(refused, "too_many_connections"));
   first.send(get_request("/health"));
   EXPECT_EQ(status_of(first.read_response()), 200);
+}
+
+TEST_F(Http, ACrowdedServerIsStillHealthy) {
+  const RawClient only(start({.connections = 1}));
+  const std::string health = ask(get_request("/health"));
+  EXPECT_EQ(status_of(health), 200);
+  EXPECT_TRUE(holds(health, "Connection: close"));
+}
+
+TEST_F(Http, AFullQueueAnswers429UntilAReplyEndsOrIsAbandoned) {
+  served.max_queued = 1;  // and the engine runs one
+  const uint16_t port = start();
+  RawClient first(port);
+  first.send(post_request("/v1/completions", kWhole));
+  engine.request(0);
+  std::optional<RawClient> second(std::in_place, port);
+  second->send(post_request("/v1/completions", kWhole));
+  engine.request(1);
+
+  const std::string refused = ask(post_request("/v1/completions", kStreamed));
+  EXPECT_EQ(status_of(refused), 429);
+  EXPECT_TRUE(holds(refused, "Retry-After: 5\r\n"));
+  EXPECT_TRUE(holds(refused, "rate_limit_error"));
+  EXPECT_TRUE(holds(ask(get_request("/metrics")), "refused_total{engine=\"0\",model_name=\"scripted\"} 1\n"));
+
+  second.reset();
+  ASSERT_TRUE(engine.wait_until_cancelled(1));
+  const RawClient many(port);  // any room admits a whole request
+  many.send(post_request("/v1/completions", R"({"prompt": "A", "n": 3})"));
+  engine.request(4);
+  EXPECT_EQ(served.replies_in_progress, 4);
+  engine.play(0, {'B'}, FinishReason::kLength);
+  EXPECT_EQ(status_of(first.read_response()), 200);
+  EXPECT_EQ(served.replies_in_progress, 3);
+}
+
+TEST_F(Http, ASlowBodyIsPaddedAndALateFailureLeavesItUnfinished) {
+  RawClient client(start({.ping = milliseconds(5), .first_padding = milliseconds(5)}));
+  for (const RequestId id : {0, 1}) {
+    client.send(post_request("/v1/completions", kWhole));
+    EXPECT_TRUE(holds(client.read_through("\r\n\r\n"), "Content-Type: application/json"));
+    for (int ping = 0; ping < 3; ++ping) EXPECT_EQ(client.read_through("\n\r\n"), "1\r\n\n\r\n");
+    if (id == 1) break;
+    engine.play(id, {'B'}, FinishReason::kLength);
+    EXPECT_TRUE(holds(client.read_through(kLastChunk), R"("text":"B")"));
+  }
+  engine.send(1, {.finish = FinishReason::kError, .error = "no luck"});
+  const std::string rest = client.read_until_closed();
+  EXPECT_TRUE(holds(rest, "no luck"));
+  EXPECT_FALSE(rest.ends_with(kLastChunk));
+}
+
+TEST_F(Http, ADrainRefusesNewWorkAndWaitsForTheOld) {
+  RawClient running(start());
+  running.send(post_request("/v1/completions", kWhole));
+  engine.request(0);
+  const RawClient idle(server->port());
+  router->drain();
+  EXPECT_EQ(server->wait_for_requests(milliseconds(1)), 1);
+  EXPECT_EQ(status_of(ask(get_request("/health"))), 503);
+  EXPECT_TRUE(holds(ask(post_request("/v1/completions", kWhole)), "shutting_down"));
+  EXPECT_EQ(status_of(ask(get_request("/metrics"))), 200);
+
+  engine.play(0, {'B'}, FinishReason::kLength);
+  EXPECT_EQ(server->wait_for_requests(std::chrono::seconds(20)), 0);
+  server.reset();
+  EXPECT_TRUE(holds(running.read_response(), R"("text":"B")"));
+}
+
+constexpr std::string_view kPreflight =
+    "OPTIONS /v1/completions HTTP/1.1\r\nOrigin: http://app.test\r\nAccess-Control-Request-Headers: x-api-key\r\n\r\n";
+
+TEST_F(Http, CorsIsOffUnlessAsked) {
+  start();
+  EXPECT_EQ(status_of(ask(kPreflight)), 405);
+  EXPECT_FALSE(holds(ask(get_request("/v1/models", "Origin: http://app.test\r\n")), "Access-Control"));
+}
+
+TEST_F(Http, AnAllowedPageCanPreflightWithoutAKeyAndReadRefusals) {
+  start({}, ApiKeys("secret"), Cors({"http://App.test/"}));
+  const std::string preflight = ask(kPreflight);
+  EXPECT_EQ(status_of(preflight), 200);
+  EXPECT_TRUE(holds(preflight, "Access-Control-Allow-Headers: x-api-key\r\n"));
+  const std::string refused = ask(get_request("/v1/models", "Origin: http://app.test\r\n"));
+  EXPECT_EQ(status_of(refused), 401);
+  EXPECT_TRUE(holds(refused, "Access-Control-Allow-Origin: http://app.test\r\n"));
+  EXPECT_FALSE(holds(ask(get_request("/health", "Origin: http://app.test.other\r\n")), "Access-Control"));
 }
 
 TEST_F(Http, LargeRequestsShareABudgetUntilTheyAreAnswered) {
@@ -183,7 +280,7 @@ TEST_F(Http, LargeRequestsShareABudgetUntilTheyAreAnswered) {
   engine.request(0);
 
   const std::string refused = ask(large);
-  EXPECT_EQ(status_of(refused), 503);
+  EXPECT_EQ(status_of(refused), 429);
   EXPECT_TRUE(holds(refused, "server_busy"));
   EXPECT_EQ(status_of(ask(post_request("/tokenize", std::string(kWhole) + std::string(10'000, ' ')))), 200);
 
@@ -194,7 +291,9 @@ TEST_F(Http, LargeRequestsShareABudgetUntilTheyAreAnswered) {
 }
 
 TEST_F(Http, OnlyTheWholeKeyOpensTheRoutes) {
-  start({}, "secret");
+  ApiKeys keys("another");
+  keys.add("secret", "");
+  start({}, keys);
   for (const char* header :
        {"", "Authorization: Bearer \r\n", "Authorization: Bearer secre\r\n", "Authorization: Bearer secretsecret\r\n",
         "Authorization: secret\r\n", "X-Api-Key: Secret\r\n"}) {

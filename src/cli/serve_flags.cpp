@@ -1,0 +1,117 @@
+#include "cli/serve_flags.h"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <string_view>
+
+#include "api/openai_conversation.h"
+#include "base/error.h"
+#include "cli/engine_flags.h"
+
+namespace sluice {
+namespace {
+
+constexpr const char* kKeyVariable = "SLUICE_API_KEY";
+
+// vLLM's flag takes a JSON list, which this reads too.
+std::vector<std::string> split_origins(std::string_view list) {
+  std::vector<std::string> origins;
+  constexpr std::string_view kBetween = "\", ";
+  if (list.starts_with('[') && list.ends_with(']')) list = list.substr(1, list.size() - 2);
+  for (size_t start = list.find_first_not_of(kBetween); start != std::string_view::npos;) {
+    const size_t end = list.find_first_of(kBetween, start);
+    origins.emplace_back(list.substr(start, end - start));
+    start = list.find_first_not_of(kBetween, end);
+  }
+  return origins;
+}
+
+std::string complaint_about_variables(const std::string& json) {
+  try {
+    read_chat_defaults(json);
+    return {};
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+void add_serve_flags(CLI::App& command, ServeOptions& options) {
+  const CLI::Validator not_empty([](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
+  command
+      .add_option("MODEL", options.model,
+                  "A checkpoint's folder, or random weights: synthetic:tiny (the default), synthetic:slice or "
+                  "synthetic:full")
+      ->check(not_empty)
+      ->type_name("");
+  command.add_option("--host", options.host, "Address to listen on (default: 127.0.0.1)")
+      ->check(not_empty)
+      ->type_name("HOST");
+  command.add_option("--port", options.port, "Port to listen on; 0 picks a free one (default: 8000)")
+      ->transform(whole_number(0, 65535))
+      ->type_name("N");
+  command.add_option("--served-model-name", options.served_name, "The name that clients use (default: the folder's)")
+      ->check(not_empty)
+      ->type_name("NAME");
+  command.add_option("--api-key", options.api_keys, "Require this key; may be repeated (default: $SLUICE_API_KEY)")
+      ->allow_extra_args(false)
+      ->check(not_empty)
+      ->type_name("KEY");
+  command.add_option("--api-key-file", options.api_key_file, "Require one of this file's keys, one on each line")
+      ->check(not_empty)
+      ->type_name("FILE");
+  command
+      .add_option_function<std::string>(
+          "--allowed-origins", [&options](const std::string& list) { options.allowed_origins = split_origins(list); },
+          "Web pages that may call the server, parted by commas, or * (default: none)")
+      ->check(not_empty)
+      ->type_name("LIST");
+  command
+      .add_option(
+          "--max-queued-requests", options.max_queued,
+          fmt::format("How many may wait for a slot before the answer is 429 (default: {})", options.max_queued))
+      ->transform(whole_number(0, 1'000'000))
+      ->type_name("N");
+  command
+      .add_option(
+          "--shutdown-timeout", options.shutdown_seconds,
+          fmt::format("Time for requests to finish after a stop signal (default: {})", options.shutdown_seconds))
+      ->transform(whole_number(0, 86'400))
+      ->type_name("SECONDS");
+  command.add_option("--chat-template", options.template_path, "A Jinja file to use instead of the checkpoint's")
+      ->check(CLI::Validator(CLI::ExistingFile).description(""))
+      ->type_name("FILE");
+  command
+      .add_option("--default-chat-template-kwargs", options.template_variables,
+                  R"(Template variables for requests that omit them, such as {"thinking_mode": "enabled"})")
+      ->check(CLI::Validator(complaint_about_variables, ""))
+      ->type_name("JSON");
+  command
+      .add_option("--default-reasoning-effort", options.effort,
+                  "low, medium, high, xhigh or max, for requests that name none (default: no effort is named)")
+      ->check(CLI::IsMember(std::vector<std::string>(kEfforts.begin(), kEfforts.end())).description(""))
+      ->type_name("EFFORT");
+  add_engine_flags(command, options.engine);
+}
+
+std::optional<ApiKeys> api_keys_of(const ServeOptions& options) {
+  ApiKeys keys;
+  for (const std::string& key : options.api_keys) keys.add(key, "--api-key");
+  if (options.api_key_file) keys.add_file(*options.api_key_file);
+  if (options.api_keys.empty() && !options.api_key_file) {
+    const char* lines = std::getenv(kKeyVariable);
+    if (lines == nullptr) return std::nullopt;
+    keys.add_lines(lines, kKeyVariable);
+  }
+  return keys;
+}
+
+ChatDefaults chat_defaults_of(const ServeOptions& options) {
+  ChatDefaults defaults = read_chat_defaults(options.template_variables);
+  if (options.effort) defaults.effort = options.effort;
+  return defaults;
+}
+
+}  // namespace sluice

@@ -1,0 +1,85 @@
+#include "server/api_keys.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+#include <system_error>
+
+#include "base/fail.h"
+#include "base/units.h"
+#include "text/scan.h"
+#include "text/utf8.h"
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxFileBytes = kMiB;
+
+// Takes a time that depends on the length of `offered` alone, so a guess teaches nothing about the key.
+bool same_secret(std::string_view offered, std::string_view key) {
+  volatile size_t difference = offered.size() ^ key.size();
+  for (size_t index = 0; index < offered.size(); ++index) {
+    difference = difference | static_cast<unsigned char>(offered[index] ^ key[index % key.size()]);
+  }
+  return difference == 0;
+}
+
+std::string_view bearer_token(const std::string& authorization) {
+  constexpr std::string_view kScheme = "Bearer ";
+  if (strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) != 0) return {};
+  const size_t start = authorization.find_first_not_of(' ', kScheme.size());
+  return start == std::string::npos ? std::string_view() : std::string_view(authorization).substr(start);
+}
+
+// Windows PowerShell's `>` writes UTF-16. Keys are ASCII, so whatever else it holds may be garbled.
+std::string as_bytes(std::string_view text) {
+  const bool little_endian = text.starts_with("\xFF\xFE");
+  if (!little_endian && !text.starts_with("\xFE\xFF")) return std::string(without_bom(text));
+  const size_t low = little_endian ? 0 : 1;
+  std::string bytes;
+  for (size_t at = 2; at + 1 < text.size(); at += 2) bytes += text[at + 1 - low] == '\0' ? text[at + low] : '\x7F';
+  return bytes;
+}
+
+}  // namespace
+
+void ApiKeys::add(std::string_view key, std::string_view source) {
+  if (key.empty() || !std::ranges::all_of(key, [](char letter) { return letter > ' ' && letter <= '~'; })) {
+    fail("{}: a key must be one or more printable ASCII characters, with no spaces", source);
+  }
+  keys_.emplace_back(key);
+}
+
+void ApiKeys::add_lines(std::string_view text, std::string_view source) {
+  const size_t before = keys_.size();
+  for (int number = 1; !text.empty(); ++number) {
+    const size_t end = std::min(text.find('\n'), text.size() - 1) + 1;
+    const std::string_view line = trimmed(text.substr(0, end));
+    if (!line.empty() && !line.starts_with('#')) add(line, fmt::format("{}, line {}", source, number));
+    text.remove_prefix(end);
+  }
+  if (keys_.size() == before) fail("{} holds no key", source);
+}
+
+// Read to its end rather than by its size, since secrets often come through a pipe.
+void ApiKeys::add_file(const std::string& path) {
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  std::string text(kMaxFileBytes + 1, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    fail("cannot read keys from {}: {}", path, std::generic_category().message(errno));
+  }
+  if (text.size() > kMaxFileBytes) fail("{}: a file of keys may have {} at most", path, format_bytes(kMaxFileBytes));
+  add_lines(as_bytes(text), path);
+}
+
+bool ApiKeys::admit(const RequestHead& head) const {
+  const std::string_view token = bearer_token(head.authorization);
+  return std::ranges::any_of(
+      keys_, [&](const std::string& key) { return same_secret(token, key) || same_secret(head.x_api_key, key); });
+}
+
+}  // namespace sluice

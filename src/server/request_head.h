@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace sluice {
+
+// What comes before a request's body.
+struct RequestHead {
+  std::string method;
+  std::string path;  // without the query
+  std::string authorization;
+  std::string x_api_key;
+  std::string origin;
+  std::string asked_headers;  // Access-Control-Request-Headers
+};
+
+}  // namespace sluice
