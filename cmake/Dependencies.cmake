@@ -23,7 +23,9 @@ function(sluice_system_library name archive)
   add_library(deps::${name} STATIC IMPORTED)
   set_target_properties(deps::${name} PROPERTIES IMPORTED_LOCATION ${SLUICE_${name}_ARCHIVE})
 endfunction()
+sluice_system_library(sodium libsodium.a)
 sluice_system_library(utf8proc libutf8proc.a)
+sluice_system_library(xxhash libxxhash.a)
 sluice_system_library(zlib libz.a)
 
 # These come only as shared libraries. Programs link to a copy in lib/ and find it relative to themselves, so bin/ and

@@ -54,10 +54,16 @@ void Engine::check(const GenerationRequest& request) const {
 RequestId Engine::submit(GenerationRequest request, Listener listener) {
   check(request);
   request.max_tokens = std::min(request.max_tokens, window() - static_cast<int>(request.prompt.size()));
+  if (const auto divergence = recent_prompts_.note(request.prompt, request.cache_salt)) {
+    log_info(fmt::format("prefix cache: a prompt of {} tokens diverges at token {} from the closest earlier one, of {}",
+                         request.prompt.size(), divergence->at, divergence->earlier_size));
+  }
+  const RequestId id = ++last_id_;
+  Sequence sequence(id, std::move(request), std::move(listener));
   const std::lock_guard lock(mutex_);
-  arrivals_.emplace_back(++last_id_, std::move(request), std::move(listener));
+  arrivals_.push_back(std::move(sequence));
   wake_.notify_one();
-  return last_id_;
+  return id;
 }
 
 void Engine::cancel(RequestId id) {
@@ -87,7 +93,8 @@ std::optional<std::string> Engine::fault() const {
 bool Engine::collect() {
   std::unique_lock lock(mutex_);
   stats_ = scheduler_.stats();
-  wake_.wait(lock, [&] { return stopping_ || !arrivals_.empty() || !cancellations_.empty() || !scheduler_.idle(); });
+  const bool has_work = !fault_ && !scheduler_.idle();
+  wake_.wait(lock, [&] { return has_work || stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
   std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
   const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
   stats_.waiting += static_cast<int>(arrivals.size());
@@ -100,17 +107,14 @@ bool Engine::collect() {
 
 void Engine::run() {
   while (collect()) {
-    if (const auto error = fault()) {
-      scheduler_.finish_all(FinishReason::kError, *error);
-      continue;
-    }
     try {
-      scheduler_.take_turn();
+      if (!fault()) scheduler_.take_turn();
     } catch (const std::exception& error) {
       log_error(fmt::format("the engine has stopped: {}", error.what()));
       const std::lock_guard lock(mutex_);
       fault_ = error.what();
     }
+    if (const auto error = fault()) scheduler_.finish_all(FinishReason::kError, *error);
   }
   scheduler_.finish_all(FinishReason::kCancelled, {});
 }

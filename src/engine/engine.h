@@ -1,11 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "engine/recent_prompts.h"
 #include "engine/scheduler.h"
 
 namespace sluice {
@@ -36,11 +38,12 @@ class Engine final : public Generator {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
   Scheduler scheduler_;
+  RecentPrompts recent_prompts_;
+  std::atomic<RequestId> last_id_ = 0;
 
-  mutable std::mutex mutex_;  // guards the six below
+  mutable std::mutex mutex_;  // guards the five below
   std::vector<Sequence> arrivals_;
   std::vector<RequestId> cancellations_;
-  RequestId last_id_ = 0;
   EngineStats stats_;
   std::optional<std::string> fault_;
   bool stopping_ = false;

@@ -49,6 +49,8 @@ struct GenerationRequest {
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
   Steering steering;
+  int priority = 0;        // the lower runs first, and may pause the higher
+  std::string cache_salt;  // only requests with the same one share cached pages
 };
 
 // Log-probabilities are the model's own, before steering, temperature and filters. The likeliest token has rank 1.
@@ -80,8 +82,10 @@ struct EngineStats {
   int waiting = 0;
   double cache_usage = 0;  // the share of the pages that requests hold
   int64_t preemptions = 0;
-  int64_t expert_hits = 0;    // reply rows' picks that were in the device's memory
-  int64_t expert_misses = 0;  // and those that were not
+  int64_t prefix_cache_queries = 0;  // prompt tokens
+  int64_t prefix_cache_hits = 0;     // those of them that were not computed for their request
+  int64_t expert_hits = 0;           // reply rows' picks that were in the device's memory
+  int64_t expert_misses = 0;         // and those that were not
 };
 
 using RequestId = uint64_t;

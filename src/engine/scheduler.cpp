@@ -2,127 +2,134 @@
 
 #include <algorithm>
 #include <chrono>
-#include <numeric>
 #include <utility>
 
 namespace sluice {
 namespace {
 
-// A turn's prompt work, in layers of a full pass. A shorter pass runs as many more layers.
-constexpr int kFullLayersPerTurn = 2;
-
 // A batch waits for its masks until the device has made its logits, or for this long if that is longer.
 constexpr std::chrono::milliseconds kMaskGrace{1};
 // With nothing else running, waiting delays only requests that are still to arrive.
 constexpr std::chrono::milliseconds kLoneMaskGrace{20};
+// The longest that a turn with nothing to run waits for a mask or the disk.
+constexpr std::chrono::milliseconds kIdleWait{1};
 
 }  // namespace
 
-Scheduler::Scheduler(Model& model) : model_(model), free_slots_(model.limits().sequences) {
-  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-}
-
-void Scheduler::add(Sequence sequence) { waiting_.push_back(std::move(sequence)); }
-
-void Scheduler::cancel(RequestId id) {
-  for (Running& running : running_) {
-    if (running.sequence.id() == id) running.sequence.finish(FinishReason::kCancelled);
-  }
-  const auto waiting = std::ranges::find(waiting_, id, &Sequence::id);
-  if (waiting == waiting_.end()) return;
-  waiting->finish(FinishReason::kCancelled);
-  waiting_.erase(waiting);
-}
+Scheduler::Scheduler(Model& model, std::unique_ptr<DiskTier> disk, Clock clock)
+    : model_(model),
+      clock_(std::move(clock)),
+      cache_(model.cache(), {.host_pages = model.limits().host_pages,
+                             .idle_pages = model.limits().idle_pages,
+                             .claim_pages = [&model] { model.claim_pages(); },
+                             .disk = std::move(disk)}),
+      roster_(cache_, model.limits().sequences, [this] { abandon_pass(); }) {}
 
 void Scheduler::finish_all(FinishReason reason, const std::string& error) {
-  for (Running& running : running_) running.sequence.finish(reason, error);
-  for (Sequence& sequence : waiting_) sequence.finish(reason, error);
-  pass_.clear();
-  running_.clear();
-  waiting_.clear();
+  end_pass();
+  roster_.finish_all(reason, error);
 }
 
 EngineStats Scheduler::stats() const {
-  return {.running = static_cast<int>(running_.size()),
-          .waiting = static_cast<int>(waiting_.size()),
-          .cache_usage = 1 - static_cast<double>(model_.cache().free_pages()) / model_.limits().pages,
-          .preemptions = counters_.evictions};
+  return {.running = roster_.running_requests(),
+          .waiting = roster_.waiting_requests(),
+          .cache_usage = static_cast<double>(cache_.usage().held) / model_.limits().pages,
+          .preemptions = roster_.pauses(),
+          .prefix_cache_queries = prompt_tokens_,
+          .prefix_cache_hits = cached_tokens_};
 }
 
 void Scheduler::take_turn() {
   retire();
-  admit();
-  if (pass_.empty()) begin_pass();
-  const bool has_pass = !pass_.empty();
-  if (has_pass) advance_pass();
-  if (!step_replies() && !has_pass) await_held_up();
+  roster_.make_room();
+  const bool had_streams = has_streams();
+  if (!had_streams) pacer_.note_no_streams();
+  const Pacer::Duration start = clock_();
+  const bool read = !pacer_.step_is_due() && read_prompts();
+  const Pacer::Duration middle = clock_();
+  if (read && had_streams) pacer_.note_reading(middle - start);
+  const bool stepped = (!read || pacer_.step_is_due()) && step_replies();
+  if (stepped) pacer_.note_step(clock_() - middle);
+  if (!read && !stepped) await_other_threads();
   retire();
 }
 
-// A finished sequence keeps its pages for as long as a pass that others need still writes to them.
+// A pass goes on with the rows of requests that have left only if that ends it sooner than starting again without them.
 void Scheduler::retire() {
-  const auto finished = [](const Share& share) { return share.owner->sequence.finished(); };
-  if (!pass_.empty() && std::ranges::all_of(pass_, finished)) {
-    model_.wait();
-    for (const Share& share : std::exchange(pass_, {})) share.owner->in_pass = false;
-  }
-  running_.remove_if([&](const Running& running) {
-    if (!running.sequence.finished() || running.in_pass) return false;
-    release(running);
-    return true;
-  });
+  int64_t wanted_rows = 0;
+  for (const Share& share : pass_.shares) wanted_rows += share.task->sequence.finished() ? 0 : share.rows;
+  const int64_t layers = std::ssize(model_.config().layers);
+  if (wanted_rows * layers < pass_.rows * (layers - pass_.layers_run)) abandon_pass();
+  roster_.retire();
 }
 
-void Scheduler::release(const Running& running) {
-  model_.cache().release(running.slot);
-  free_slots_.push_back(running.slot);
+bool Scheduler::has_streams() { return std::ranges::any_of(roster_.running(), &Task::replying); }
+
+bool Scheduler::read_prompts() {
+  const bool moved = move_pages();
+  if (pass_.shares.empty()) begin_pass();
+  if (pass_.shares.empty()) return moved;
+  run_layer();
+  return true;
 }
 
-void Scheduler::admit() {
-  while (!waiting_.empty() && !free_slots_.empty() &&
-         model_.cache().reserve(free_slots_.back(), waiting_.front().size())) {
-    running_.push_back({std::move(waiting_.front()), free_slots_.back()});
-    running_.back().sequence.start_steering(model_.limits().candidates, mask_threads_);
-    waiting_.pop_front();
-    free_slots_.pop_back();
+bool Scheduler::move_pages() {
+  std::vector<Task*> arriving;
+  std::vector<Chain*> chains;
+  for (Task& task : roster_.running()) {
+    if (task.chain.placed()) continue;
+    task.sequence.start_steering(model_.limits().candidates, mask_threads_);
+    arriving.push_back(&task);
+    chains.push_back(&task.chain);
   }
+  const bool moved = cache_.tend(chains);
+  for (Task* task : arriving) {
+    if (task->chain.placed()) task->skip_computed();
+  }
+  return moved;
 }
 
 void Scheduler::begin_pass() {
-  std::vector<TokenRun> runs;
-  pass_rows_ = 0;
-  for (Running& running : running_) {
-    const int rows =
-        std::min(running.sequence.prompt_size() - running.computed, model_.limits().prompt_rows - pass_rows_);
-    if (rows <= 0 || running.sequence.held_up()) continue;
-    runs.push_back(running.next_tokens(rows));
-    pass_.push_back({&running, rows});
-    pass_rows_ += rows;
-    running.in_pass = true;
+  std::vector<Task*> readers;
+  for (Task& task : roster_.running()) {
+    if (task.reading()) task.skip_computed();
+    if (task.reading()) readers.push_back(&task);
   }
-  if (pass_.empty()) return;
+  if (readers.empty()) return;
+  const int most = model_.limits().prompt_rows;
+  pass_.shares = planner_.plan(readers, has_streams() ? pacer_.pass_rows(most) : most);
+  std::vector<TokenRun> runs;
+  int sequences = 0;
+  for (const auto& [task, first, rows] : pass_.shares) {
+    runs.push_back(task->run(first, rows));
+    pass_.rows += rows;
+    sequences += std::exchange(task->in_pass, true) ? 0 : 1;
+  }
   model_.begin_prompt(runs);
   ++counters_.prompt_passes;
-  counters_.most_sequences_in_pass = std::max(counters_.most_sequences_in_pass, static_cast<int>(runs.size()));
+  counters_.most_sequences_in_pass = std::max(counters_.most_sequences_in_pass, sequences);
 }
 
-void Scheduler::advance_pass() {
-  if (model_.advance_prompt(kFullLayersPerTurn * model_.limits().prompt_rows / pass_rows_)) finish_pass();
+void Scheduler::run_layer() {
+  const Pacer::Duration start = clock_();
+  const bool was_last = model_.advance_prompt(1);
+  model_.wait();
+  ++counters_.prompt_layers;
+  ++pass_.layers_run;
+  pass_.slowest_layer = std::max(pass_.slowest_layer, clock_() - start);
+  if (was_last) finish_pass();
 }
 
 void Scheduler::finish_pass() {
   std::vector<int32_t> rows;
   std::vector<SampleRequest> requests;
-  std::vector<std::pair<Running*, int>> takers;
+  std::vector<std::pair<Sequence*, int>> takers;
   std::vector<Sequence*> drawers;
   const auto sample = [&] {
     if (rows.empty()) return;
     const std::span<const SampleResult> results =
         model_.sample_prompt(rows, requests, [&] { return collect_adjustments(drawers); });
-    for (size_t i = 0; i < takers.size(); ++i) {
-      const auto [owner, position] = takers[i];
-      if (!owner->sequence.accept(position, results[i])) owner->computed = position;
-    }
+    for (size_t i = 0; i < takers.size(); ++i) takers[i].first->accept(takers[i].second, results[i]);
     rows.clear();
     requests.clear();
     takers.clear();
@@ -130,45 +137,46 @@ void Scheduler::finish_pass() {
   };
 
   int row = 0;
-  for (const Share& share : pass_) {
-    Sequence& sequence = share.owner->sequence;
-    const int first = std::exchange(share.owner->computed, share.owner->computed + share.rows);
-    for (int position = first; position < first + share.rows; ++position, ++row) {
+  for (const auto& [task, first, count] : pass_.shares) {
+    Sequence& sequence = task->sequence;
+    cache_.fill(task->chain, first, first + count);
+    if (sequence.note_read(first, first + count) && !task->is_preparation) {
+      prompt_tokens_ += sequence.prompt_size();
+      cached_tokens_ += sequence.cached_tokens();
+    }
+    for (int position = first; position < first + count; ++position, ++row) {
       if (sequence.finished() || !sequence.wants_prompt_row(position)) continue;
       rows.push_back(row);
       requests.push_back(sequence.request_for(position));
-      takers.emplace_back(share.owner, position);
+      takers.emplace_back(&sequence, position);
       drawers.push_back(sequence.draws_at(position) ? &sequence : nullptr);
       if (static_cast<int>(rows.size()) == model_.limits().reply_rows) sample();
     }
   }
   sample();
 
-  for (const Share& share : std::exchange(pass_, {})) {
-    share.owner->in_pass = false;
-    if (share.owner->replying()) share.owner->sequence.prompt_done();
+  for (const auto& [task, first, count] : pass_.shares) {
+    task->skip_computed();
+    if (first + count == task->sequence.prompt_size()) task->sequence.prompt_done();
   }
+  counters_.prompt_rows += pass_.rows;
+  pacer_.note_pass(pass_.rows, model_.limits().prompt_rows, pass_.slowest_layer);
+  end_pass();
 }
 
-// Only younger sequences give way, so the oldest always gets to its end.
-bool Scheduler::make_room(std::list<Running>::iterator needy) {
-  while (!model_.cache().reserve(needy->slot, needy->sequence.size())) {
-    Running& youngest = running_.back();
-    if (&youngest == &*needy || youngest.in_pass) return false;
-    release(youngest);
-    if (!youngest.sequence.finished()) {
-      waiting_.push_front(std::move(youngest.sequence));
-      ++counters_.evictions;
-    }
-    running_.pop_back();
-  }
-  return true;
+void Scheduler::end_pass() {
+  for (const Share& share : std::exchange(pass_, {}).shares) share.task->in_pass = false;
+}
+
+void Scheduler::abandon_pass() {
+  ++counters_.abandoned_passes;
+  end_pass();
 }
 
 bool Scheduler::step_replies() {
   std::vector<Share> shares;
-  for (auto running = running_.begin(); running != running_.end(); ++running) {
-    if (running->replying() && !running->sequence.held_up() && make_room(running)) shares.push_back({&*running, 1});
+  for (Task& task : roster_.running()) {
+    if (task.replying()) shares.push_back({&task, task.computed, 1});
   }
   if (shares.empty()) return false;
 
@@ -177,29 +185,31 @@ bool Scheduler::step_replies() {
   std::vector<TokenRun> runs;
   std::vector<SampleRequest> requests;
   std::vector<Sequence*> drawers;
-  for (auto& [owner, rows] : shares) {
-    rows += std::min(owner->sequence.size() - owner->computed - 1, spare_rows);
+  for (auto& [task, first, rows] : shares) {
+    Sequence& sequence = task->sequence;
+    rows += std::min(sequence.size() - first - 1, spare_rows);
     spare_rows -= rows - 1;
-    runs.push_back(owner->next_tokens(rows));
+    runs.push_back(task->run(first, rows));
     requests.resize(requests.size() + rows);
     drawers.resize(requests.size());
-    if (owner->sequence.draws_at(owner->computed + rows - 1)) {
-      drawers.back() = &owner->sequence;
-      requests.back() = owner->sequence.request_for(owner->sequence.size() - 1);
+    if (sequence.draws_at(first + rows - 1)) {
+      drawers.back() = &sequence;
+      requests.back() = sequence.request_for(first + rows - 1);
     }
     counters_.replayed_rows += rows - 1;
   }
   const std::span<const SampleResult> results =
       model_.step(runs, requests, [&] { return collect_adjustments(drawers); });
-  counters_.steps_inside_passes += pass_.empty() ? 0 : 1;
+  ++counters_.steps;
+  counters_.steps_inside_passes += pass_.shares.empty() ? 0 : 1;
   counters_.most_sequences_in_step = std::max(counters_.most_sequences_in_step, static_cast<int>(shares.size()));
 
   size_t end = 0;
-  for (const auto& [owner, rows] : shares) {
+  for (const auto& [task, first, rows] : shares) {
     end += rows;
-    owner->computed += rows;
-    if (drawers[end - 1] != nullptr && !owner->sequence.accept(owner->computed - 1, results[end - 1]))
-      --owner->computed;
+    cache_.fill(task->chain, first, first + rows);
+    if (drawers[end - 1] != nullptr) task->sequence.accept(first + rows - 1, results[end - 1]);
+    task->skip_computed();
   }
   return true;
 }
@@ -207,7 +217,7 @@ bool Scheduler::step_replies() {
 std::span<const LogitAdjustment> Scheduler::collect_adjustments(std::span<Sequence* const> drawers) {
   const auto is_pending = [](const Sequence* drawer) { return drawer != nullptr && drawer->mask_pending(); };
   const auto all_ready = [&] { return std::ranges::none_of(drawers, is_pending); };
-  if (!all_ready() && !mask_threads_.wait(all_ready, running_.size() == 1 ? kLoneMaskGrace : kMaskGrace)) {
+  if (!all_ready() && !mask_threads_.wait(all_ready, roster_.running().size() == 1 ? kLoneMaskGrace : kMaskGrace)) {
     model_.wait();
     counters_.late_masks += std::ranges::count_if(drawers, is_pending);
   }
@@ -217,9 +227,15 @@ std::span<const LogitAdjustment> Scheduler::collect_adjustments(std::span<Sequen
   return adjustments_;
 }
 
-void Scheduler::await_held_up() {
-  const auto is_held_up = [](const Running& running) { return running.sequence.held_up(); };
-  mask_threads_.wait([&] { return std::ranges::none_of(running_, is_held_up); }, kMaskGrace);
+void Scheduler::await_other_threads() {
+  const auto none_held_up = [&] {
+    return std::ranges::none_of(roster_.running(), [](const Task& task) { return task.sequence.held_up(); });
+  };
+  if (none_held_up()) {
+    cache_.await_disk(kIdleWait);
+  } else {
+    mask_threads_.wait(none_held_up, kIdleWait);
+  }
 }
 
 }  // namespace sluice

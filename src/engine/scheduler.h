@@ -1,87 +1,93 @@
 #pragma once
 
-#include <deque>
-#include <list>
 #include <string>
 #include <vector>
 
-#include "engine/sequence.h"
+#include "engine/pacer.h"
+#include "engine/pass_planner.h"
+#include "engine/roster.h"
 #include "model/model.h"
 
 namespace sluice {
 
-// Decides what the model runs next, on one thread.
-//
-// Requests start in order of arrival, once there is a slot and pages for their prompt. Each turn runs a few layers of
-// the prompt pass and then one step for every sequence that is replying. When a reply needs a page and none is free,
-// the youngest sequence gives up its own. It later computes them again, its prompt as prompt rows and its reply as
-// reply rows, which gives the bits that it had.
+// Runs the model for the requests, on one thread. The Roster says which requests run, the PassPlanner which of their
+// prompts' rows come next, and the Pacer whether it is time for a layer of that pass or for a step of the replies. A
+// turn is at most one of each and leaves the device idle, so an arrival or a cancellation never waits for more.
 //
 // Masks are made on other threads while the model runs. A sequence whose mask is late loses its draw and sits out until
 // the mask comes; the others go on.
 class Scheduler {
  public:
+  using Clock = std::function<Pacer::Duration()>;
+
   struct Counters {
     int64_t prompt_passes = 0;
+    int64_t abandoned_passes = 0;
+    int64_t prompt_layers = 0;
+    int64_t prompt_rows = 0;  // in finished passes
+    int64_t steps = 0;
     int64_t steps_inside_passes = 0;
-    int64_t evictions = 0;
     int64_t replayed_rows = 0;
     int64_t late_masks = 0;
     int most_sequences_in_pass = 0;
     int most_sequences_in_step = 0;
   };
 
-  explicit Scheduler(Model& model);
+  static Pacer::Duration steady_time() { return std::chrono::steady_clock::now().time_since_epoch(); }
+
+  explicit Scheduler(Model& model, std::unique_ptr<DiskTier> disk = nullptr, Clock clock = steady_time);
 
   // The sequence must fit the window.
-  void add(Sequence sequence);
-  void cancel(RequestId id);
+  void add(Sequence sequence) { roster_.add(std::move(sequence)); }
+  // Caches a prompt of whole blocks when there is nothing else to do. It must ask for no reply.
+  void prepare(Sequence sequence) { roster_.add_preparation(std::move(sequence)); }
+  void cancel(RequestId id) { roster_.cancel(id); }
   // Ends every request without touching the device.
   void finish_all(FinishReason reason, const std::string& error);
 
-  bool idle() const { return waiting_.empty() && running_.empty(); }
+  bool idle() const { return roster_.empty() && !cache_.busy(); }
   void take_turn();
 
   const Counters& counters() const { return counters_; }
+  const PrefixCache& cache() const { return cache_; }
   EngineStats stats() const;
 
  private:
-  struct Running {
-    Sequence sequence;
-    int slot = 0;
-    int computed = 0;  // positions in the cache
-    bool in_pass = false;
-
-    bool replying() const { return !sequence.finished() && computed >= sequence.prompt_size(); }
-    TokenRun next_tokens(int count) const { return {sequence.tokens().subspan(computed, count), computed, slot}; }
-  };
-  struct Share {
-    Running* owner;
-    int rows;
+  struct PromptPass {
+    std::vector<Share> shares;  // none if there is no pass
+    int rows = 0;
+    int layers_run = 0;
+    Pacer::Duration slowest_layer{};
   };
 
   void retire();
-  void admit();
-  void begin_pass();
-  void advance_pass();
-  void finish_pass();
-  // Returns whether there was a row to run.
+  bool has_streams();
+  // Each returns whether there was anything to do.
+  bool read_prompts();
+  bool move_pages();
   bool step_replies();
+
+  void begin_pass();
+  void run_layer();
+  void finish_pass();
+  void end_pass();
+  void abandon_pass();
   // `drawers` has, for each row of the batch that was just queued, the sequence that draws from it, or null.
   std::span<const LogitAdjustment> collect_adjustments(std::span<Sequence* const> drawers);
-  void await_held_up();
-  bool make_room(std::list<Running>::iterator needy);
-  void release(const Running& running);
+  void await_other_threads();
 
   Model& model_;
+  Clock clock_;
   MaskThreads mask_threads_;
   std::vector<LogitAdjustment> adjustments_;
-  std::deque<Sequence> waiting_;
-  std::list<Running> running_;  // oldest first
-  std::vector<int> free_slots_;
-  std::vector<Share> pass_;
-  int pass_rows_ = 0;
+  PrefixCache cache_;
+  Roster roster_;
+  PassPlanner planner_;
+  Pacer pacer_;
+  PromptPass pass_;
   Counters counters_;
+  int64_t prompt_tokens_ = 0;  // of requests whose prompts have been read
+  int64_t cached_tokens_ = 0;
 };
 
 }  // namespace sluice

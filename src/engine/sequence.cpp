@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "memory/block_keys.h"
 
 namespace sluice {
 namespace {
@@ -21,7 +22,18 @@ ScoredToken scored_token(const SampleResult& result) {
 }  // namespace
 
 Sequence::Sequence(RequestId id, GenerationRequest request, Generator::Listener listener)
-    : id_(id), request_(std::move(request)), listener_(std::move(listener)), prompt_size_(size()) {}
+    : id_(id), request_(std::move(request)), listener_(std::move(listener)), prompt_size_(size()) {
+  if (!request_.prompt_logprobs) keys_ = block_keys(request_.prompt, request_.cache_salt);
+}
+
+// A row that is run again, after a pause or a late mask, counts once.
+bool Sequence::note_read(int first, int end) {
+  if (end <= read_until_) return false;
+  read_rows_ += end - std::max(first, read_until_);
+  read_until_ = end;
+  pending_.cached_tokens = cached_tokens();
+  return end == prompt_size_;
+}
 
 void Sequence::start_steering(int candidates, MaskThreads& threads) {
   if (!guide_ && Guide::is_needed(request_.steering)) guide_.emplace(request_, candidates, threads);
@@ -57,18 +69,18 @@ SampleRequest Sequence::request_for(int position) const {
           .top_count = request_.logprobs.value_or(-1)};
 }
 
-bool Sequence::accept(int position, const SampleResult& result) {
-  if (finished_) return true;
+void Sequence::accept(int position, const SampleResult& result) {
+  if (finished_) return;
   if (result.finite == 0) {
     finish(FinishReason::kError, fmt::format("the model gave non-finite logits after position {}", position));
-    return true;
+    return;
   }
   if (position + 1 < prompt_size_) {
     pending_.prompt_scores.push_back(scored_token(result));
     ++scored_rows_;
-    return true;
+    return;
   }
-  if (missed_draw_) return false;
+  if (missed_draw_) return;
   request_.prompt.push_back(result.token);
   pending_.tokens.push_back(scored_token(result));
   if (std::ranges::count(request_.stop_tokens, result.token) > 0) {
@@ -79,7 +91,6 @@ bool Sequence::accept(int position, const SampleResult& result) {
     if (guide_) guide_->advance(result.token);
     listener_(std::exchange(pending_, {}));
   }
-  return true;
 }
 
 void Sequence::prompt_done() {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/digest.h"
 #include "engine/generator.h"
 #include "engine/guide.h"
 #include "ops/sample.h"
@@ -23,7 +24,14 @@ class Sequence {
   std::span<const TokenId> tokens() const { return request_.prompt; }  // the prompt, then the reply
   int size() const { return static_cast<int>(request_.prompt.size()); }
   int prompt_size() const { return prompt_size_; }
+  int priority() const { return request_.priority; }
   bool finished() const { return finished_; }
+
+  // Of the blocks that it shares through the prefix cache. It shares none if every prompt row is to be scored.
+  std::span<const Digest> keys() const { return keys_; }
+  // Notes that these prompt rows were run for it. Returns true the first time that they end the prompt.
+  bool note_read(int first, int end);
+  int cached_tokens() const { return read_until_ - read_rows_; }
 
   // Must come before the first draw. Does nothing the second time.
   void start_steering(int candidates, MaskThreads& threads);
@@ -38,8 +46,8 @@ class Sequence {
   bool wants_prompt_row(int position) const;
   // What to ask of the row at `position`: the score of the next prompt token, or a draw.
   SampleRequest request_for(int position) const;
-  // Takes the result of that request. Returns false if the row must be run again.
-  bool accept(int position, const SampleResult& result);
+  // Takes the result of that request. If the draw was missed, the sequence does not grow.
+  void accept(int position, const SampleResult& result);
   // Ends a request that wanted no reply.
   void prompt_done();
   // Does nothing the second time.
@@ -50,6 +58,9 @@ class Sequence {
   GenerationRequest request_;  // its prompt grows by the reply
   Generator::Listener listener_;
   int prompt_size_;
+  std::vector<Digest> keys_;
+  int read_until_ = 0;
+  int read_rows_ = 0;
   int scored_rows_ = 0;
   std::optional<Guide> guide_;
   bool missed_draw_ = false;

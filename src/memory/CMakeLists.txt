@@ -1,1 +1,3 @@
-sluice_layer(memory SOURCES kv_cache.cpp plan.cpp USES base device ops)
+sluice_layer(memory
+  SOURCES block_keys.cpp disk_store.cpp disk_tier.cpp kv_cache.cpp plan.cpp prefix_cache.cpp
+  USES base device ops)

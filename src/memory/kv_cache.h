@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+#include <span>
 #include <vector>
 
 #include "device/device.h"
@@ -25,26 +27,40 @@ class PageLayout {
   size_t bytes_ = 0;
 };
 
-// A pool of pages, and the table that gives each sequence's pages to the kernels.
+// A pool of pages, and the table that gives each sequence's pages to the kernels. The lowest free page is always taken
+// first, because the memory above the highest one in use can hold experts.
 class KvCache {
  public:
-  KvCache(Device& device, PageLayout layout, int pages, int sequences, int max_blocks);
+  // `memory` has room for `pages` pages, and is not touched here.
+  KvCache(Device& device, PageLayout layout, std::byte* memory, int pages, int sequences, int max_blocks);
 
+  Device& device() const { return device_; }
+  const PageLayout& layout() const { return layout_; }
   KvLayer layer(int index) const;
-  int free_pages() const { return static_cast<int>(free_.size()); }
+  std::byte* address(int page) const { return memory_ + page * layout_.bytes(); }
 
-  // Gives `sequence` room for `tokens` positions, or returns false and changes nothing.
-  [[nodiscard]] bool reserve(int sequence, int tokens);
-  // No queued work may still use the sequence.
-  void release(int sequence);
+  int pages() const { return pages_; }
+  int free_pages() const { return pages_ - spanned_ + static_cast<int>(gaps_.size()); }
+  // One past the highest page that holds anything.
+  int pages_spanned() const { return spanned_; }
+  bool has_gaps() const { return !gaps_.empty(); }
+
+  // There must be a free page.
+  int take_page();
+  // No queued work may still use the page.
+  void free_page(int page);
+  // Queues the change of a sequence's table, from `first_block` on. Any number of sequences may share a page.
+  void map(int sequence, int first_block, std::span<const int32_t> pages);
 
  private:
+  Device& device_;
   PageLayout layout_;
+  std::byte* memory_;
+  int pages_;
   int max_blocks_;
-  Buffer pages_;
   MirroredArray<int32_t> table_;  // [sequences][max_blocks]
-  std::vector<int> held_;         // pages, for each sequence
-  std::vector<int32_t> free_;     // a stack, so that host memory that was never needed is never touched
+  int spanned_ = 0;
+  std::set<int> gaps_;  // the free pages below spanned_
 };
 
 }  // namespace sluice

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <span>
 
@@ -16,10 +17,12 @@ struct ModelLimits {
   int pages = 0;
   int candidates = 0;  // only ids below this are sampled
   CacheFormat cache_format = CacheFormat::kBf16;
+  int host_pages = 0;                                // for cached pages that have left the device
+  int idle_pages = std::numeric_limits<int>::max();  // the most cached pages that stay on the device unused
 };
 
 // A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
-// caller reserves a row's page before running the row.
+// caller takes, claims and maps a row's page before running the row.
 class Model {
  public:
   static PageLayout page_layout(const ModelConfig& config, CacheFormat format);
@@ -32,6 +35,8 @@ class Model {
   const ModelConfig& config() const { return config_; }
   const ModelLimits& limits() const { return limits_; }
   KvCache& cache() { return cache_; }
+  // Makes the memory below cache().pages_spanned() the pages' own. It must come between taking a page and using it.
+  void claim_pages() {}
 
   // Runs reply rows through the whole model, with a request for each, and waits. A step of each size is recorded once,
   // up to its logits, and then replayed. The results last until the next call that samples.
@@ -53,6 +58,7 @@ class Model {
   ModelConfig config_;
   ModelLimits limits_;
   Weights weights_;
+  Buffer pages_;
   KvCache cache_;
   Decoder decoder_;
   Head head_;

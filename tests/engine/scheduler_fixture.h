@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "base/units.h"
 #include "engine/scheduler.h"
 #include "model/model_fixture.h"
 
@@ -15,7 +16,12 @@ struct Transcript {
   std::vector<FinishReason> endings;
   std::string error;
 
-  bool operator==(const Transcript&) const = default;
+  int cached_tokens = 0;  // the one thing that may differ between runs
+
+  bool operator==(const Transcript& other) const {
+    return std::tie(prompt, reply, top_scores, endings, error) ==
+           std::tie(other.prompt, other.reply, other.top_scores, other.endings, other.error);
+  }
 };
 
 inline GenerationRequest request(int prompt_tokens, int max_tokens, uint64_t seed) {
@@ -28,12 +34,30 @@ inline GenerationRequest request(int prompt_tokens, int max_tokens, uint64_t see
 class SchedulerFixture : public BackendTest {
  protected:
   void start(int prompt_rows, int sequences, int pages, int window = 640) {
-    scheduler_.reset();
-    model_.reset();
-    const ModelLimits limits{prompt_rows, std::max(sequences, 8), sequences, window, pages, 499};
-    model_ = std::make_unique<Model>(backend(), checkpoint_, limits, 2, Progress{});
-    scheduler_ = std::make_unique<Scheduler>(*model_);
+    start({.prompt_rows = prompt_rows, .sequences = sequences, .window = window, .pages = pages});
   }
+
+  // A new model and scheduler, as after a restart.
+  void start(ModelLimits limits, const std::optional<std::filesystem::path>& cache_dir = {}) {
+    scheduler_.reset();
+    store_.reset();
+    model_.reset();
+    limits.reply_rows = std::max(limits.sequences, 8);
+    limits.candidates = 499;
+    model_ = std::make_unique<Model>(backend(), checkpoint_, limits, 2, Progress{});
+    std::unique_ptr<DiskTier> disk;
+    if (cache_dir) {
+      store_ = std::make_unique<DiskStore>(*cache_dir, kGiB);
+      disk = std::make_unique<DiskTier>(*store_, Digest{}, device(), model_->cache().layout().bytes());
+    }
+    scheduler_ = std::make_unique<Scheduler>(*model_, std::move(disk), [this] { return now(); });
+  }
+
+  // Only layers and steps take time, so every schedule is the same on every machine.
+  Pacer::Duration now() const { return counters().prompt_layers * layer_time_ + counters().steps * step_time_; }
+  const Scheduler::Counters& counters() const { return scheduler_->counters(); }
+  const PrefixCache::Counters& moves() const { return scheduler_->cache().counters(); }
+  int64_t pauses() const { return scheduler_->stats().preemptions; }
 
   // The request's id is the number of those before it.
   const Transcript& add(GenerationRequest request) {
@@ -49,16 +73,26 @@ class SchedulerFixture : public BackendTest {
                        }
                        if (update.finish) transcript.endings.push_back(*update.finish);
                        transcript.error += update.error;
+                       transcript.cached_tokens += update.cached_tokens;
                      }});
     return transcript;
   }
 
-  void drain() {
-    for (int turn = 0; !scheduler_->idle(); ++turn) {
-      ASSERT_LT(turn, 20000) << "no progress";
+  void run_until(const std::function<bool()>& done) {
+    for (int turn = 0; !done(); ++turn) {
+      if (turn == 100000) throw Error("no progress");
       scheduler_->take_turn();
     }
-    EXPECT_EQ(model_->cache().free_pages(), model_->limits().pages);
+  }
+
+  // Also checks that no page or block has leaked.
+  void drain() {
+    run_until([&] { return scheduler_->idle(); });
+    const PrefixCache::Usage usage = scheduler_->cache().usage();
+    EXPECT_EQ(usage.held, 0);
+    EXPECT_EQ(model_->cache().free_pages() + usage.idle, model_->limits().pages);
+    EXPECT_EQ(usage.blocks, usage.idle + usage.on_host);
+    EXPECT_LE(usage.idle, model_->limits().idle_pages);
   }
 
   Transcript alone(const GenerationRequest& request) {
@@ -67,8 +101,11 @@ class SchedulerFixture : public BackendTest {
     return transcript;
   }
 
+  Pacer::Duration layer_time_ = std::chrono::milliseconds(2);
+  Pacer::Duration step_time_ = std::chrono::milliseconds(1);
   EditedCheckpoint checkpoint_{small_spec()};
   std::unique_ptr<Model> model_;
+  std::unique_ptr<DiskStore> store_;
   std::unique_ptr<Scheduler> scheduler_;
   std::deque<Transcript> transcripts_;
 };

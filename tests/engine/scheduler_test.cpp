@@ -1,7 +1,5 @@
 #include "engine/scheduler.h"
 
-#include <random>
-
 #include "engine/scheduler_fixture.h"
 
 namespace sluice {
@@ -9,62 +7,111 @@ namespace {
 
 class Scheduling : public SchedulerFixture {};
 
-TEST_P(Scheduling, RandomArrivalsCancellationsAndEvictionsChangeNoBit) {
-  std::mt19937 random(7);
-  std::vector<GenerationRequest> requests;
-  std::vector<Transcript> expected;
-  start(640, 1, 5);
-  for (uint64_t seed = 0; seed < 14; ++seed) {
-    // Most replies cross into a new page.
-    const int prompt_tokens = static_cast<int>((1 + random() % 4) * kBlockTokens - random() % 40);
-    requests.push_back(request(seed % 5 == 4 ? 3 : prompt_tokens, 20 + static_cast<int>(random() % 50), seed));
-    if (seed % 2 == 0) requests.back().prompt_logprobs = 1;
-    expected.push_back(alone(requests.back()));
-    ASSERT_EQ(expected.back().reply.size(), requests.back().max_tokens);
-  }
+using namespace std::chrono_literals;
 
-  start(100, 4, 7);
-  const size_t first_id = transcripts_.size();
-  const auto is_cancelled = [](size_t index) { return index % 6 == 5; };
-  for (size_t index = 0; index < requests.size(); ++index) {
-    add(requests[index]);
-    for (int turns = static_cast<int>(random() % 12); turns > 0; --turns) scheduler_->take_turn();
-    if (is_cancelled(index)) scheduler_->cancel(first_id + index);
+TEST_P(Scheduling, AStreamKeepsAQuarterOfItsRateBesideALongPrompt) {
+  for (const auto& [layer, step] : {std::pair{100ms, 10ms}, {20ms, 15ms}, {1ms, 4ms}, {60ms, 90ms}}) {
+    layer_time_ = layer;
+    step_time_ = step;
+    start(64, 2, 10);
+    const Transcript& stream = add(request(10, 600, 1));
+    run_until([&] { return !stream.reply.empty(); });
+    const Transcript& reader = add(request(600, 1, 2));
+    const Pacer::Duration began = now();
+    Pacer::Duration last_token = began;
+    size_t tokens = 1;
+    run_until([&] {
+      if (stream.reply.size() > std::exchange(tokens, stream.reply.size())) {
+        EXPECT_LT(now() - std::exchange(last_token, now()), 250ms);
+      }
+      return !reader.reply.empty();
+    });
+    const double share = static_cast<double>(tokens - 1) * step / (now() - began);
+    EXPECT_GE(share, 0.25) << layer.count();
+    EXPECT_LE(share, step < 50ms ? 0.4 : 0.7) << "the prompt is starved";
   }
-  drain();
-
-  for (size_t index = 0; index < requests.size(); ++index) {
-    const Transcript& got = transcripts_[first_id + index];
-    if (is_cancelled(index)) {
-      EXPECT_EQ(got.endings, std::vector{FinishReason::kCancelled});
-    } else {
-      EXPECT_TRUE(got == expected[index]) << "request " << index;
-    }
-  }
-  const Scheduler::Counters& counters = scheduler_->counters();
-  EXPECT_GT(counters.evictions, 0);
-  EXPECT_GT(counters.replayed_rows, 0);
-  EXPECT_GT(counters.steps_inside_passes, 0);
-  EXPECT_GT(counters.most_sequences_in_pass, 1);
-  EXPECT_GT(counters.most_sequences_in_step, 1);
 }
 
-TEST_P(Scheduling, CancellingInsideAPassSparesTheOthersInIt) {
+TEST_P(Scheduling, SlowLayersMakePassesSmallerOnlyBesideStreams) {
+  layer_time_ = 300ms;
+  step_time_ = 100ms;
+  start(200, 2, 12);
+  alone(request(600, 1, 1));
+  EXPECT_EQ(counters().prompt_passes, 3);
+  const Transcript& stream = add(request(10, 600, 2));
+  run_until([&] { return !stream.reply.empty(); });
+  const Transcript& reader = add(request(600, 1, 3));
+  run_until([&] { return !reader.reply.empty(); });
+  EXPECT_EQ(counters().prompt_passes, 3 + 1 + 1 + 500 / 50);
+}
+
+TEST_P(Scheduling, ShorterPromptsPassALongOneButCannotStarveIt) {
+  start(64, 3, 12);
+  const Transcript& long_one = add(request(600, 1, 1));
+  scheduler_->take_turn();
+  const Transcript& short_one = add(request(10, 1, 2));
+  const Transcript& middling = add(request(150, 1, 3));
+  run_until([&] { return !short_one.reply.empty(); });
+  EXPECT_EQ(counters().prompt_rows, 64 + 10);
+  run_until([&] { return !middling.reply.empty(); });
+  EXPECT_LE(counters().prompt_passes, 6);
+
+  int passers = 0;
+  for (; long_one.reply.empty(); ++passers) {
+    ASSERT_LT(passers, 20);
+    const Transcript& passer = add(request(64, 1, 4));
+    run_until([&] { return !passer.reply.empty(); });
+  }
+  EXPECT_GT(passers, 3);
+}
+
+TEST_P(Scheduling, ASmallRequestPassesOneThatWaitsForPagesButNeverDelaysIt) {
+  start(640, 3, 5);
+  const Transcript expected = alone(request(10, 60, 3));
+  const Transcript& running = add(request(300, 20, 1));
+  const Transcript& large = add(request(600, 5, 2));
+  const Transcript& small = add(request(10, 60, 3));
+  run_until([&] { return !running.endings.empty(); });
+  EXPECT_TRUE(large.reply.empty());
+  EXPECT_EQ(small.reply.size(), 20);
+  run_until([&] { return !large.endings.empty(); });
+  EXPECT_EQ(small.reply.size(), 20);
+  drain();
+  EXPECT_TRUE(small == expected);
+}
+
+TEST_P(Scheduling, RequestsRunByPriorityAndThenByArrival) {
+  start(64, 1, 5);
+  std::vector<RequestId> ended;
+  RequestId id = 0;
+  for (const int priority : {0, 5, -3, 0, -3}) {
+    scheduler_->add(
+        {id, {.prompt = {1, 2}, .max_tokens = 9, .priority = priority}, [&ended, id](const GenerationUpdate& update) {
+           if (update.finish) ended.push_back(id);
+         }});
+    for (int turn = 0; turn < 2; ++turn) scheduler_->take_turn();
+    ++id;
+  }
+  drain();
+  EXPECT_EQ(ended, (std::vector<RequestId>{2, 4, 0, 3, 1}));
+  EXPECT_EQ(pauses(), 1);
+}
+
+TEST_P(Scheduling, APassDropsTheRowsOfAClientThatLeftIfThatIsQuicker) {
   start(256, 2, 8);
   const Transcript expected = alone(request(100, 5, 1));
-  const Transcript& leaving = add(request(150, 5, 2));
-  const Transcript& staying = add(request(100, 5, 1));
-  scheduler_->take_turn();
-  ASSERT_TRUE(staying.reply.empty());
-  scheduler_->cancel(1);
-  EXPECT_EQ(leaving.endings, std::vector{FinishReason::kCancelled});
-  const Transcript& abandoned = add(request(600, 5, 3));
-  while (staying.endings.empty() || scheduler_->counters().prompt_passes < 4) scheduler_->take_turn();
-  scheduler_->cancel(3);
-  drain();
-  EXPECT_TRUE(staying == expected);
-  EXPECT_EQ(leaving.endings.size(), 1);
-  EXPECT_EQ(abandoned.endings, std::vector{FinishReason::kCancelled});
+  for (const int leaving_rows : {20, 156}) {
+    const Transcript& leaving = add(request(leaving_rows, 5, 2));
+    const Transcript& staying = add(request(100, 5, 1));
+    const int64_t layers = counters().prompt_layers;
+    scheduler_->take_turn();
+    scheduler_->cancel(transcripts_.size() - 2);
+    EXPECT_EQ(leaving.endings, std::vector{FinishReason::kCancelled});
+    drain();
+    EXPECT_TRUE(staying == expected);
+    EXPECT_EQ(leaving.endings.size(), 1);
+    EXPECT_EQ(counters().prompt_layers - layers, leaving_rows == 20 ? 3 : 1 + 3);
+  }
 }
 
 TEST_P(Scheduling, SanitizeNonFiniteLogitsFailThatRequestAlone) {

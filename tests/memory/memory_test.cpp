@@ -1,3 +1,4 @@
+#include <array>
 #include <set>
 
 #include "base/units.h"
@@ -55,17 +56,18 @@ TEST(Plan, RefusesAWindowBeyondTheModels) {
   EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"--max-model-len 1048577", "1048576"}));
 }
 
-TEST(KvCache, PlanesNeverOverlapAndPagesComeBack) {
+TEST(KvCache, PlanesNeverOverlapAndTheLowestFreePageIsTaken) {
   const std::unique_ptr<Device> device = open_cpu_device();
   PageLayout layout(CacheFormat::kBf16, 2);
   layout.add_layer(false);
   layout.add_layer(true);
-  KvCache cache(*device, layout, 4, 2, 3);
-  ASSERT_TRUE(cache.reserve(0, 128));
-  ASSERT_TRUE(cache.reserve(1, 129));
-  EXPECT_FALSE(cache.reserve(0, 257));
-  EXPECT_EQ(cache.free_pages(), 1);
-  ASSERT_TRUE(cache.reserve(0, 256));
+  const Buffer memory = device->allocate(4 * layout.bytes());
+  KvCache cache(*device, layout, memory.get(), 4, 2, 3);
+  for (int page = 0; page < 4; ++page) ASSERT_EQ(cache.take_page(), page);
+  EXPECT_TRUE(fails_with([&] { cache.take_page(); }, {"4 pages"}));
+  cache.map(0, 0, std::array{0, 3});
+  cache.map(1, 0, std::array{1, 2});
+  EXPECT_TRUE(fails_with([&] { cache.map(0, 2, std::array{0, 1}); }, {"3 pages"}));
 
   std::set<const std::byte*> planes;
   for (int index = 0; index < 4 * 9; ++index) {
@@ -75,9 +77,14 @@ TEST(KvCache, PlanesNeverOverlapAndPagesComeBack) {
   ASSERT_EQ(planes.size(), 36);
   EXPECT_EQ(*planes.rbegin() - *planes.begin(), 35 * plane_bytes(CacheFormat::kBf16));
 
-  cache.release(1);
+  cache.free_page(2);
+  cache.free_page(0);
+  EXPECT_EQ(cache.pages_spanned(), 4);
+  EXPECT_EQ(cache.take_page(), 0);
+  cache.free_page(3);
+  EXPECT_EQ(cache.pages_spanned(), 2);
   EXPECT_EQ(cache.free_pages(), 2);
-  EXPECT_FALSE(cache.reserve(0, 385)) << "beyond the table";
+  EXPECT_EQ(cache.take_page(), 2);
 }
 
 }  // namespace

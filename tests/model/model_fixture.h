@@ -73,6 +73,9 @@ class ForcedModel {
       : model_(backend, checkpoint, limits, 2, {}) {}
 
   Model& model() { return model_; }
+  void release(int sequence) {
+    for (const int page : std::exchange(pages_[sequence], {})) model_.cache().free_page(page);
+  }
 
   // `between` runs after each layer but the last.
   std::vector<Fingerprint> prompt(const std::vector<TokenRun>& runs, const std::function<void()>& between = {}) {
@@ -103,7 +106,13 @@ class ForcedModel {
     int rows = 0;
     for (const TokenRun& run : runs) {
       rows += static_cast<int>(run.tokens.size());
-      EXPECT_TRUE(model_.cache().reserve(run.sequence, run.first_position + static_cast<int>(run.tokens.size())));
+      std::vector<int32_t>& pages = pages_[run.sequence];
+      const int held = static_cast<int>(pages.size());
+      while (std::ssize(pages) * kBlockTokens < run.first_position + std::ssize(run.tokens)) {
+        pages.push_back(model_.cache().take_page());
+      }
+      model_.claim_pages();
+      if (std::ssize(pages) > held) model_.cache().map(run.sequence, held, std::span(pages).subspan(held));
     }
     return rows;
   }
@@ -118,6 +127,7 @@ class ForcedModel {
   }
 
   Model model_;
+  std::map<int, std::vector<int32_t>> pages_;  // by sequence
 };
 
 inline TokenRun run_of(const std::vector<TokenId>& tokens, int first, int count, int sequence) {

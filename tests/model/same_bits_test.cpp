@@ -88,7 +88,7 @@ void SameBits::expect_sharing_is_invisible() {
   const std::vector<Fingerprint> long_reply = forced.step({run_of(long_one, 420, 10, 0)});
   const std::vector<Fingerprint> short_prompt = forced.prompt({run_of(short_one, 0, 21, 1)});
   const std::vector<Fingerprint> short_reply = forced.step({run_of(short_one, 21, 19, 1)});
-  for (const int sequence : {0, 1}) forced.model().cache().release(sequence);
+  for (const int sequence : {0, 1}) forced.release(sequence);
 
   const std::vector<Fingerprint> shared = forced.prompt({run_of(short_one, 0, 21, 2), run_of(long_one, 0, 300, 1)});
   EXPECT_TRUE(same_rows(std::span(shared).first(21), short_prompt));
@@ -139,7 +139,7 @@ TEST_P(SameBits, ANanInTheCacheFailsOnlyItsOwnSequence) {
     const std::vector<Fingerprint> expected = forced.prompt({run_of(sound, 0, 20, 0)});
     EXPECT_THROW(forced.prompt({run_of(poisoned, 0, 99, 1)}), Error);
     EXPECT_THROW(forced.step({run_of(poisoned, 99, 1, 1)}), Error);
-    forced.model().cache().release(1);
+    forced.release(1);
     EXPECT_TRUE(same_rows(forced.prompt({run_of(sound, 0, 20, 2)}), expected));
     EXPECT_TRUE(same_rows(forced.step({run_of(sound, 20, 1, 2)}), forced.step({run_of(sound, 20, 1, 0)})));
   }

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <limits>
+
+namespace sluice {
+
+// Shares the device between reading prompts and running streams, by measured time: what a layer costs depends far more
+// on where its experts are than on its rows. Streams get a third of the time, and a step at least every 200 ms if the
+// layers allow it.
+class Pacer {
+ public:
+  using Duration = std::chrono::nanoseconds;
+
+  bool step_is_due() const;
+  void note_reading(Duration time);
+  void note_step(Duration time);
+  // Nothing is owed to streams that do not exist.
+  void note_no_streams();
+
+  // How many rows, of the `most` that fit, a pass may have beside running streams.
+  int pass_rows(int most) const;
+  void note_pass(int rows, int most, Duration slowest_layer);
+
+ private:
+  Duration owed_{};  // to streams
+  Duration since_step_{};
+  Duration last_step_{};
+  Duration long_reading_{};  // the longest of late
+  double affordable_rows_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace sluice

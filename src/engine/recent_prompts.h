@@ -1,0 +1,36 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace sluice {
+
+// The last few conversations, kept to explain misses: a client that rewrites its history, or puts the time in its
+// system prompt, cannot see why it is slow. Any thread may call.
+class RecentPrompts {
+ public:
+  struct Divergence {
+    int at = 0;  // the first position that differs
+    int earlier_size = 0;
+  };
+
+  // Remembers a prompt. If it parts from the closest one of its salt at the cost of a whole block, says where.
+  std::optional<Divergence> note(std::span<const TokenId> prompt, const std::string& salt);
+
+ private:
+  struct Prompt {
+    std::vector<TokenId> tokens;
+    std::string salt;
+  };
+
+  std::mutex mutex_;
+  std::list<Prompt> prompts_;  // newest first
+};
+
+}  // namespace sluice

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <vector>
+
+#include "engine/task.h"
+
+namespace sluice {
+
+// Decides which requests hold a slot and pages, and which wait.
+//
+// Requests rank by priority and then by arrival. One runs as soon as it fits beside the running ones that outrank it,
+// and those below it are paused if it needs their room. So a small request may pass a large one that has to wait, yet
+// never delays it, and the best-ranked request always gets to its end. A paused request loses only its hold on its
+// blocks. Preparations run one at a time, when there is no request at all.
+class Roster {
+ public:
+  // `abandon_pass` must clear every task's `in_pass`.
+  Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass);
+
+  void add(Sequence sequence);
+  void add_preparation(Sequence sequence);
+  void cancel(RequestId id);
+  void finish_all(FinishReason reason, const std::string& error);
+
+  // Removes finished tasks, unless a pass still writes to their pages.
+  void retire();
+  // Gives replies the blocks that they have grown into, and then starts what fits.
+  void make_room();
+
+  std::list<Task>& running() { return running_; }  // by rank
+  bool empty() const { return running_.empty() && waiting_.empty() && preparations_.empty(); }
+  int running_requests() const { return is_preparing() ? 0 : static_cast<int>(running_.size()); }
+  int waiting_requests() const { return static_cast<int>(waiting_.size()); }
+  int64_t pauses() const { return pauses_; }
+
+ private:
+  using Position = std::list<Task>::iterator;
+
+  Position enter(Sequence sequence, bool is_preparation);
+  void admit();
+  void begin_preparation();
+  bool is_preparing() const { return !running_.empty() && running_.back().is_preparation; }
+  void start(Position task);
+  void pause_last();
+  void remove(Position task);
+
+  PrefixCache& cache_;
+  std::function<void()> abandon_pass_;
+  std::list<Task> running_;
+  std::list<Task> waiting_;  // by rank
+  std::deque<Sequence> preparations_;
+  std::vector<int> free_slots_;
+  bool changed_ = false;  // since admit() last looked, which takes time in proportion to the prompts' lengths
+  int64_t pauses_ = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,281 @@
+#include "memory/prefix_cache.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+#include "base/units.h"
+
+namespace sluice {
+namespace {
+
+// What one call of tend() may copy: about 10 ms over PCIe 4.
+constexpr uint64_t kBytesPerTending = 256 * kMiB;
+
+}  // namespace
+
+PrefixCache::PrefixCache(KvCache& pages, Options options)
+    : pages_(pages),
+      page_bytes_(pages.layout().bytes()),
+      host_pages_(options.host_pages),
+      idle_limit_(options.idle_pages),
+      claim_pages_(std::move(options.claim_pages)),
+      host_memory_(host_pages_ > 0 ? pages.device().allocate_staging(host_pages_ * page_bytes_) : no_buffer()),
+      disk_(std::move(options.disk)),
+      by_page_(pages.pages()),
+      free_host_pages_(host_pages_) {
+  std::iota(free_host_pages_.rbegin(), free_host_pages_.rend(), 0);
+}
+
+Chain PrefixCache::open(std::span<const Digest> keys, int tokens) {
+  Chain chain;
+  for (const Digest& key : keys) append(chain, key, true);
+  while (chain.size() * kBlockTokens < tokens) append_private(chain);
+  return chain;
+}
+
+void PrefixCache::append(Chain& chain, const Digest& key, bool shared) {
+  Block& block = blocks_[key];
+  block.key_ = key;
+  block.shared_ = shared;
+  ++block.chains_;
+  chain.blocks_.push_back(&block);
+}
+
+void PrefixCache::append_private(Chain& chain) {
+  Digest serial{};
+  std::memcpy(serial.data(), &++private_blocks_, sizeof private_blocks_);
+  append(chain, serial, false);
+}
+
+void PrefixCache::close(Chain& chain) {
+  if (chain.sequence_) release(chain);
+  for (Block* block : std::exchange(chain.blocks_, {})) {
+    --block->chains_;
+    if (block->shared_) {
+      forget_if_unused(*block);
+    } else {
+      drop(*block);
+    }
+  }
+}
+
+void PrefixCache::forget_if_unused(Block& block) {
+  if (block.chains_ == 0 && block.rows_ == 0) blocks_.erase(Digest(block.key_));
+}
+
+bool PrefixCache::has(const Digest& key) const {
+  const auto found = blocks_.find(key);
+  return (found != blocks_.end() && found->second.rows_ == kBlockTokens) || (disk_ && disk_->has(key));
+}
+
+bool PrefixCache::fits(const Chain& chain, std::span<const Chain* const> leaving) {
+  int held = held_;
+  for (const Chain* other : leaving) {
+    for (Block* block : other->blocks_) held -= --block->holders_ == 0 ? 1 : 0;
+  }
+  held += static_cast<int>(std::ranges::count(chain.blocks_, 0, &Block::holders_));
+  for (const Chain* other : leaving) {
+    for (Block* block : other->blocks_) ++block->holders_;
+  }
+  return held <= pages_.pages();
+}
+
+void PrefixCache::hold(Chain& chain, int sequence) {
+  chain.sequence_ = sequence;
+  for (Block* block : chain.blocks_) hold(*block);
+}
+
+void PrefixCache::hold(Block& block) {
+  if (block.holders_++ > 0) return;
+  ++held_;
+  if (block.page_ != Block::kNone) idle_.erase(block.queued_);
+  if (block.host_page_ != Block::kNone && block.shared_) idle_on_host_.erase(block.queued_);
+}
+
+// From the end, so that the blocks that fewest prompts can use are the first to go.
+void PrefixCache::release(Chain& chain) {
+  for (auto block = chain.blocks_.rbegin(); block != chain.blocks_.rend(); ++block) release(**block);
+  chain.sequence_.reset();
+  chain.given_pages_ = chain.mapped_ = 0;
+}
+
+void PrefixCache::release(Block& block) {
+  if (--block.holders_ > 0) return;
+  --held_;
+  block.reading_ = false;
+  if (block.page_ != Block::kNone) block.queued_ = idle_.insert(idle_.end(), &block);
+  if (block.host_page_ != Block::kNone && block.shared_) {
+    block.queued_ = idle_on_host_.insert(idle_on_host_.end(), &block);
+  }
+  if (block.page_ != Block::kNone && block.rows_ == 0) take_page_from(block);
+  if (disk_ && block.shared_) disk_->mark_used(block.key_);
+}
+
+void PrefixCache::grow(Chain& chain) {
+  append_private(chain);
+  if (!chain.sequence_) return;
+  hold(*chain.blocks_.back());
+  const int64_t copies = copies_;
+  place(chain, std::numeric_limits<int64_t>::max());
+  if (copies_ > copies) pages_.device().synchronize();
+}
+
+void PrefixCache::fill(const Chain& chain, int first, int end) {
+  for (int index = first / kBlockTokens; index * kBlockTokens < end; ++index) {
+    Block& block = *chain.blocks_[index];
+    const int rows = std::min(end - index * kBlockTokens, kBlockTokens);
+    if (rows <= block.rows_) continue;
+    block.rows_ = rows;
+    if (rows == kBlockTokens && block.shared_ && disk_ && !std::exchange(block.unsaved_, true)) {
+      unsaved_.push_back(block.key_);
+    }
+  }
+}
+
+bool PrefixCache::tend(std::span<Chain* const> wanted) {
+  const int64_t copies = copies_;
+  const int64_t limit = copies + static_cast<int64_t>(ceil_div(kBytesPerTending, page_bytes_));
+  if (disk_) disk_->collect([this](const Digest& key, const std::byte* page) { receive(key, page); });
+  for (Chain* chain : wanted) place(*chain, limit);
+  while (copies_ < limit && !unsaved_.empty() && disk_->can_write()) save_next();
+  while (copies_ < limit && should_move_out()) move_out(*idle_.front());
+  while (copies_ < limit && should_move_down()) move_down();
+  if (copies_ == copies) return false;
+  pages_.device().synchronize();
+  return true;
+}
+
+bool PrefixCache::busy() const {
+  return (disk_ && disk_->busy()) || !unsaved_.empty() || should_move_out() || should_move_down();
+}
+
+void PrefixCache::await_disk(std::chrono::microseconds limit) const {
+  if (disk_) disk_->wait(limit);
+}
+
+PrefixCache::Usage PrefixCache::usage() const {
+  return {.held = held_,
+          .idle = static_cast<int>(idle_.size()),
+          .on_host = host_pages_ - static_cast<int>(free_host_pages_.size()),
+          .blocks = static_cast<int>(blocks_.size())};
+}
+
+void PrefixCache::place(Chain& chain, int64_t copy_limit) {
+  for (; chain.given_pages_ < chain.size(); ++chain.given_pages_) {
+    Block& block = *chain.blocks_[chain.given_pages_];
+    if (block.page_ != Block::kNone) continue;
+    const bool on_disk = block.rows_ == 0 && block.shared_ && disk_ && disk_->has(block.key_);
+    if (copies_ >= copy_limit || (on_disk && !disk_->can_read())) break;
+    give_page(block);
+    if (on_disk) {
+      block.reading_ = true;
+      disk_->start_read(block.key_);
+    } else if (block.host_page_ != Block::kNone) {
+      claim_pages();
+      copy(pages_.address(block.page_), host_address(block.host_page_));
+      free_host_pages_.push_back(std::exchange(block.host_page_, Block::kNone));
+      ++counters_.moved_from_host;
+    }
+  }
+  claim_pages();
+
+  std::vector<int32_t> ready;
+  for (int index = chain.mapped_; index < chain.given_pages_ && !chain.blocks_[index]->reading_; ++index) {
+    ready.push_back(chain.blocks_[index]->page_);
+  }
+  if (ready.empty()) return;
+  pages_.map(*chain.sequence_, chain.mapped_, ready);
+  chain.mapped_ += static_cast<int>(ready.size());
+}
+
+// No more blocks are held than there are pages, so one is free or idle.
+void PrefixCache::give_page(Block& block) {
+  if (pages_.free_pages() == 0) move_out(*idle_.front());
+  block.page_ = pages_.take_page();
+  by_page_[block.page_] = &block;
+  unclaimed_ = true;
+}
+
+void PrefixCache::take_page_from(Block& block) {
+  idle_.erase(block.queued_);
+  pages_.free_page(std::exchange(block.page_, Block::kNone));
+}
+
+void PrefixCache::move_out(Block& block) {
+  if (free_host_pages_.empty()) {
+    ++counters_.dropped;
+    if (idle_on_host_.empty()) return drop(block);
+    drop(*idle_on_host_.front());
+  }
+  block.host_page_ = free_host_pages_.back();
+  free_host_pages_.pop_back();
+  copy(host_address(block.host_page_), pages_.address(block.page_));
+  take_page_from(block);
+  if (block.shared_) block.queued_ = idle_on_host_.insert(idle_on_host_.end(), &block);
+  ++counters_.moved_to_host;
+}
+
+void PrefixCache::drop(Block& block) {
+  if (block.page_ != Block::kNone) take_page_from(block);
+  if (block.host_page_ != Block::kNone) {
+    if (block.shared_) idle_on_host_.erase(block.queued_);
+    free_host_pages_.push_back(std::exchange(block.host_page_, Block::kNone));
+  }
+  block.rows_ = 0;
+  block.unsaved_ = false;
+  forget_if_unused(block);
+}
+
+void PrefixCache::receive(const Digest& key, const std::byte* page) {
+  const auto found = blocks_.find(key);
+  if (found == blocks_.end() || !std::exchange(found->second.reading_, false) || page == nullptr) return;
+  copy(pages_.address(found->second.page_), page);
+  pages_.device().synchronize();
+  found->second.rows_ = kBlockTokens;
+}
+
+void PrefixCache::save_next() {
+  const Digest key = unsaved_.front();
+  unsaved_.pop_front();
+  const auto found = blocks_.find(key);
+  if (found == blocks_.end() || !std::exchange(found->second.unsaved_, false) || disk_->has(key)) return;
+  const Block& block = found->second;
+  disk_->start_write(key, [&](std::byte* buffer) {
+    copy(buffer, block.page_ != Block::kNone ? pages_.address(block.page_) : host_address(block.host_page_));
+    pages_.device().synchronize();
+  });
+}
+
+// Only a request's need of the page drops a block that a sequence or the disk is waiting for.
+bool PrefixCache::should_move_out() const {
+  if (std::ssize(idle_) <= idle_limit_) return false;
+  const auto is_awaited = [](const Block* block) { return block->chains_ > 0 || block->unsaved_; };
+  return !free_host_pages_.empty() || !is_awaited(idle_on_host_.empty() ? idle_.front() : idle_on_host_.front());
+}
+
+// Where idle pages are not limited, nothing else wants their memory.
+bool PrefixCache::should_move_down() const {
+  return idle_limit_ < pages_.pages() && pages_.has_gaps() && by_page_[pages_.pages_spanned() - 1]->holders_ == 0;
+}
+
+void PrefixCache::move_down() {
+  Block& block = *by_page_[pages_.pages_spanned() - 1];
+  const int from = std::exchange(block.page_, pages_.take_page());
+  by_page_[block.page_] = &block;
+  copy(pages_.address(block.page_), pages_.address(from));
+  pages_.free_page(from);
+  ++counters_.moved_down;
+}
+
+void PrefixCache::copy(std::byte* to, const std::byte* from) {
+  pages_.device().copy(to, from, page_bytes_);
+  ++copies_;
+}
+
+void PrefixCache::claim_pages() {
+  if (std::exchange(unclaimed_, false)) claim_pages_();
+}
+
+}  // namespace sluice

@@ -1,0 +1,160 @@
+#pragma once
+
+// What the pages hold, who shares them, and where they go when nobody does.
+//
+// A block is 128 positions of a sequence, and a sequence is a chain of blocks. A block that lies wholly in the prompt
+// is found by its key, and belongs to every sequence with that prefix from the moment that they arrive: whichever gets
+// there first computes it, and the others skip the rows that it has. The blocks after those are private, so nothing
+// that reply kernels made is ever shared.
+//
+// A running sequence holds its chain, which keeps the blocks on the device. All others are idle. When the device needs
+// room, the block that has been idle longest moves to the host, or else is dropped; a dropped block simply has no rows.
+// So a finished prompt and a paused sequence are the same thing here: blocks that are computed again only if they were
+// lost. Whole shared blocks are also copied to the disk, if there is one.
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <unordered_map>
+
+#include "memory/disk_tier.h"
+#include "memory/kv_cache.h"
+
+namespace sluice {
+
+class Block {
+ public:
+  // How many have been computed, from the first on. Only a placed block's can be used.
+  int rows() const { return rows_; }
+
+ private:
+  friend class PrefixCache;
+  static constexpr int kNone = -1;
+
+  Digest key_{};  // a serial number, if the block is private
+  bool shared_ = false;
+  int rows_ = 0;
+  int chains_ = 0;
+  int holders_ = 0;
+  int page_ = kNone;  // at most one of these two is set
+  int host_page_ = kNone;
+  bool reading_ = false;                // from the disk, into its page
+  bool unsaved_ = false;                // waiting to be written there
+  std::list<Block*>::iterator queued_;  // in the list of idle blocks of its tier
+};
+
+class Chain {
+ public:
+  int size() const { return static_cast<int>(blocks_.size()); }
+  const Block& operator[](int index) const { return *blocks_[index]; }
+  // Whether every block is on the device and in the sequence's page table.
+  bool placed() const { return mapped_ == size(); }
+
+ private:
+  friend class PrefixCache;
+
+  std::vector<Block*> blocks_;
+  std::optional<int> sequence_;  // while it is held
+  int given_pages_ = 0;          // both count leading blocks
+  int mapped_ = 0;
+};
+
+// One thread may use it, while the device has no work queued on the pages. Every copy is finished when a call returns.
+class PrefixCache {
+ public:
+  struct Options {
+    int host_pages = 0;
+    int idle_pages = 0;                 // the most that stay on the device
+    std::function<void()> claim_pages;  // called after pages are taken, before they are used
+    std::unique_ptr<DiskTier> disk;     // or null
+  };
+  struct Counters {
+    int64_t moved_to_host = 0;
+    int64_t moved_from_host = 0;
+    int64_t moved_down = 0;
+    int64_t dropped = 0;
+  };
+  struct Usage {
+    int held = 0;  // pages, on the device or promised there
+    int idle = 0;
+    int on_host = 0;
+    int blocks = 0;  // those too that are only in a chain
+  };
+
+  PrefixCache(KvCache& pages, Options options);
+
+  // The chain of a sequence of `tokens` tokens, whose leading blocks have these keys. It must be closed.
+  Chain open(std::span<const Digest> keys, int tokens);
+  void close(Chain& chain);
+  // Whether some tier has all of this block.
+  bool has(const Digest& key) const;
+
+  // Whether there would be pages to hold `chain`, if the held chains `leaving` were released.
+  bool fits(const Chain& chain, std::span<const Chain* const> leaving = {});
+  // The chain must fit. `sequence` is its row of the page table.
+  void hold(Chain& chain, int sequence);
+  void release(Chain& chain);
+  // Adds a private block to a chain. If that is held it must be placed, and has_room() must be true.
+  void grow(Chain& chain);
+  bool has_room() const { return held_ < pages_.pages(); }
+  // Notes that positions `first` up to `end` of a placed chain have been computed.
+  void fill(const Chain& chain, int first, int end);
+
+  // Does a bounded amount of copying: first to place the held chains `wanted`, in order, and then to save, move out and
+  // pack idle blocks. Returns whether it copied anything.
+  bool tend(std::span<Chain* const> wanted);
+  // Whether tend() has work that no chain is waiting for.
+  bool busy() const;
+  void await_disk(std::chrono::microseconds limit) const;
+
+  const Counters& counters() const { return counters_; }
+  const DiskTier* disk() const { return disk_.get(); }
+  Usage usage() const;
+
+ private:
+  void append(Chain& chain, const Digest& key, bool shared);
+  void append_private(Chain& chain);
+  void hold(Block& block);
+  void release(Block& block);
+  void forget_if_unused(Block& block);
+
+  void place(Chain& chain, int64_t copy_limit);
+  void give_page(Block& block);
+  void take_page_from(Block& block);
+  void move_out(Block& block);
+  void drop(Block& block);
+  std::byte* host_address(int page) const { return host_memory_.get() + page * page_bytes_; }
+
+  void receive(const Digest& key, const std::byte* page);
+  void save_next();
+  bool should_move_out() const;
+  bool should_move_down() const;
+  void move_down();
+
+  void copy(std::byte* to, const std::byte* from);
+  void claim_pages();
+
+  KvCache& pages_;
+  size_t page_bytes_;
+  int host_pages_;
+  int idle_limit_;
+  std::function<void()> claim_pages_;
+  Buffer host_memory_;
+  std::unique_ptr<DiskTier> disk_;
+
+  std::unordered_map<Digest, Block, DigestHash> blocks_;
+  std::vector<Block*> by_page_;
+  std::vector<int> free_host_pages_;
+  // Idle longest first. A private block on the host is in neither: its sequence is paused, and it is never dropped.
+  std::list<Block*> idle_;
+  std::list<Block*> idle_on_host_;
+  std::deque<Digest> unsaved_;
+  int held_ = 0;
+  uint64_t private_blocks_ = 0;
+  int64_t copies_ = 0;
+  bool unclaimed_ = false;
+  Counters counters_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,297 @@
+// A prompt that is cached, shared or paused gives the bits of one that is computed alone.
+
+#include <random>
+
+#include "engine/scheduler_fixture.h"
+#include "support/files.h"
+
+namespace sluice {
+namespace {
+
+// `base`, with other tokens after its first `kept`.
+GenerationRequest branch(const GenerationRequest& base, int kept, int prompt_tokens, uint64_t seed) {
+  GenerationRequest branched = request(prompt_tokens, base.max_tokens, seed);
+  std::copy_n(base.prompt.begin(), kept, branched.prompt.begin());
+  return branched;
+}
+
+class Caching : public SchedulerFixture {
+ protected:
+  // What each gives alone, with nothing cached.
+  std::vector<Transcript> fresh(std::vector<GenerationRequest> requests, int window = 640) {
+    start(window, 1, window / kBlockTokens, window);
+    std::vector<Transcript> transcripts;
+    for (GenerationRequest& request : requests) {
+      request.cache_salt = "fresh " + std::to_string(transcripts.size());
+      transcripts.push_back(alone(request));
+      EXPECT_EQ(transcripts.back().cached_tokens, 0);
+      EXPECT_EQ(transcripts.back().reply.size(), request.max_tokens);
+    }
+    return transcripts;
+  }
+
+  testing::AssertionResult gives(const GenerationRequest& request, const Transcript& expected, int cached_tokens) {
+    const int64_t rows_before = counters().prompt_rows;
+    const Transcript got = alone(request);
+    const int64_t rows = counters().prompt_rows - rows_before;
+    if (got != expected) return testing::AssertionFailure() << "other bits";
+    if (got.cached_tokens == cached_tokens && rows + cached_tokens == std::ssize(request.prompt)) {
+      return testing::AssertionSuccess();
+    }
+    return testing::AssertionFailure() << got.cached_tokens << " tokens were cached and " << rows << " computed";
+  }
+
+  void prepare(std::vector<TokenId> prompt) {
+    scheduler_->prepare({RequestId{1} << 40, {.prompt = std::move(prompt)}, [](const GenerationUpdate&) {}});
+  }
+  const DiskTier::Counters& disk() const { return scheduler_->cache().disk()->counters(); }
+
+  TempFolder folder_;
+};
+
+// The indexer chooses among 17 blocks here, so index keys that were left behind would show.
+TEST_P(Caching, ALongPromptResumesFromEachTierAndAfterARestart) {
+  GenerationRequest sampled = request(2200, 6, 1);
+  GenerationRequest greedy = branch(sampled, 2180, 2290, 2);
+  greedy.sampling.temperature = 0;
+  const std::vector<Transcript> expected = fresh({sampled, greedy}, 2304);
+  ModelLimits limits{.prompt_rows = 1000, .sequences = 2, .window = 2304, .pages = 18, .host_pages = 24};
+  start(limits, folder_.path());
+  EXPECT_TRUE(gives(sampled, expected[0], 0));
+  EXPECT_TRUE(gives(greedy, expected[1], 2176));
+  EXPECT_EQ(moves().moved_from_host + disk().pages_read, 0);
+
+  alone(request(900, 1, 3));
+  EXPECT_TRUE(gives(sampled, expected[0], 2176));
+  EXPECT_EQ(moves().moved_from_host, 7);
+  EXPECT_EQ(disk().pages_read, 0);
+  EXPECT_EQ(disk().pages_written, 17 + 7);
+
+  limits.host_pages = 0;
+  start(limits, folder_.path());
+  EXPECT_TRUE(gives(greedy, expected[1], 2176));
+  EXPECT_EQ(disk().pages_read, 17);
+  alone(request(900, 1, 3));
+  EXPECT_TRUE(gives(sampled, expected[0], 2176));
+  EXPECT_EQ(disk().pages_read, 17 + 7 + 7);
+  EXPECT_EQ(disk().pages_written, 0);
+}
+
+TEST_P(Caching, OnlyWholeBlocksOfTheSamePrefixAndSaltAreShared) {
+  const GenerationRequest base = request(512, 4, 1);
+  GenerationRequest shifted = base;
+  shifted.prompt.erase(shifted.prompt.begin(), shifted.prompt.begin() + kBlockTokens);
+  GenerationRequest scoring = base;
+  scoring.prompt_logprobs = 1;
+  const std::vector requests = {base, branch(base, 255, 400, 2), branch(base, 256, 400, 3), shifted, scoring};
+  const std::vector<Transcript> expected = fresh(requests);
+  start(200, 2, 20);
+  EXPECT_TRUE(gives(base, expected[0], 0));
+  EXPECT_TRUE(gives(base, expected[0], 511));
+  EXPECT_TRUE(gives(requests[1], expected[1], 128));
+  EXPECT_TRUE(gives(requests[2], expected[2], 256));
+  EXPECT_TRUE(gives(shifted, expected[3], 0));
+  EXPECT_TRUE(gives(scoring, expected[4], 0));
+  GenerationRequest salted = base;
+  salted.cache_salt = "other";
+  EXPECT_TRUE(gives(salted, expected[0], 0));
+  EXPECT_TRUE(gives(salted, expected[0], 511));
+  EXPECT_EQ(scheduler_->stats().prefix_cache_hits, 511 + 128 + 256 + 511);
+  EXPECT_EQ(scheduler_->stats().prefix_cache_queries, 5 * 512 + 2 * 400 + 384);
+}
+
+TEST_P(Caching, AReplyIsCachedOnlyOnceItHasBeenPreparedAndThatYields) {
+  const GenerationRequest first = request(250, 140, 1);
+  GenerationRequest second = request(420, 4, 2);
+  const Transcript reply = fresh({first})[0];
+  std::ranges::transform(reply.reply, std::ranges::copy(first.prompt, second.prompt.begin()).out,
+                         &Fingerprint::value_type::first);
+  const GenerationRequest other = request(20, 3, 3);
+  const std::vector<Transcript> expected = fresh({second, other});
+  start(640, 2, 10);
+  alone(first);
+  EXPECT_TRUE(gives(second, expected[0], 128));
+
+  start(640, 2, 10);
+  alone(first);
+  prepare({second.prompt.begin(), second.prompt.begin() + 384});
+  scheduler_->take_turn();
+  EXPECT_EQ(scheduler_->stats().running, 0);
+  const Transcript& arrival = add(other);
+  run_until([&] { return !arrival.endings.empty(); });
+  EXPECT_TRUE(arrival == expected[1]);
+  EXPECT_EQ(counters().abandoned_passes, 1);
+  EXPECT_EQ(counters().prompt_rows, 250 + 20);
+  drain();
+  EXPECT_TRUE(gives(second, expected[0], 384));
+  EXPECT_EQ(pauses(), 0);
+
+  const int64_t passes = counters().prompt_passes;
+  prepare({second.prompt.begin(), second.prompt.begin() + 384});
+  drain();
+  EXPECT_EQ(counters().prompt_passes, passes);
+}
+
+TEST_P(Caching, ManyChoicesComputeTheirPromptOnceInOnePass) {
+  std::vector<GenerationRequest> choices(40, request(515, 3, 1));
+  for (size_t index = 0; index < choices.size(); ++index) choices[index].sampling.seed = index;
+  const std::vector<Transcript> expected = fresh({choices[0], choices[17], choices[39]});
+  start(640, 32, 4 + 32);
+  const size_t first = transcripts_.size();
+  for (const GenerationRequest& choice : choices) add(choice);
+  drain();
+  EXPECT_TRUE(transcripts_[first] == expected[0]);
+  EXPECT_TRUE(transcripts_[first + 17] == expected[1]);
+  EXPECT_TRUE(transcripts_[first + 39] == expected[2]);
+  EXPECT_EQ(transcripts_[first + 17].cached_tokens, 512);
+  EXPECT_EQ(counters().prompt_rows, 512 + 40 * 3);
+  EXPECT_EQ(counters().most_sequences_in_pass, 32);
+  EXPECT_EQ(counters().prompt_passes, 2);
+}
+
+TEST_P(Caching, WorkOfAClientThatLeftServesAFollowerAndARetry) {
+  const GenerationRequest leader = request(560, 3, 1);
+  const GenerationRequest follower = branch(leader, 400, 600, 2);
+  const std::vector<Transcript> expected = fresh({leader, follower});
+  start(100, 2, 10);
+  const size_t id = transcripts_.size();
+  add(leader);
+  const Transcript& following = add(follower);
+  run_until([&] { return counters().prompt_passes == 3; });
+  scheduler_->cancel(id);
+  drain();
+  EXPECT_EQ(counters().abandoned_passes, 1);
+  EXPECT_TRUE(following == expected[1]);
+  EXPECT_EQ(following.cached_tokens, 200);
+
+  start(100, 2, 10);
+  add(leader);
+  run_until([&] { return counters().prompt_passes == 4; });
+  scheduler_->cancel(transcripts_.size() - 1);
+  const int64_t layers = counters().prompt_layers;
+  scheduler_->take_turn();
+  EXPECT_TRUE(scheduler_->idle());
+  EXPECT_EQ(counters().prompt_layers, layers);
+  EXPECT_TRUE(gives(leader, expected[0], 300));
+}
+
+TEST_P(Caching, APausedSequenceKeepsItsPagesOnTheHostOrComputesThemAgain) {
+  const GenerationRequest patient = request(2100, 90, 1);
+  GenerationRequest urgent = request(700, 4, 2);
+  urgent.priority = -1;
+  const std::vector<Transcript> expected = fresh({patient, urgent}, 2304);
+  for (const int host_pages : {12, 0}) {
+    start({.prompt_rows = 1024, .sequences = 2, .window = 2304, .pages = 18, .host_pages = host_pages});
+    const Transcript& paused = add(patient);
+    run_until([&] { return paused.reply.size() == 80; });
+    const Transcript& passing = add(urgent);
+    run_until([&] { return !passing.endings.empty(); });
+    EXPECT_EQ(paused.reply.size(), 80);
+    drain();
+    EXPECT_TRUE(paused == expected[0]);
+    EXPECT_TRUE(passing == expected[1]);
+    EXPECT_EQ(paused.cached_tokens, 0);
+    EXPECT_EQ(pauses(), 1);
+    EXPECT_EQ(moves().moved_from_host, host_pages > 0 ? 6 : 0);
+    EXPECT_EQ(counters().replayed_rows > 0, host_pages == 0);
+    EXPECT_EQ(counters().prompt_rows, 2100 + 700 + (host_pages > 0 ? 0 : 2100 - 12 * kBlockTokens));
+  }
+}
+
+TEST_P(Caching, IdlePagesAreLimitedAndPackedAtTheBottom) {
+  const std::vector requests = {request(400, 3, 1), request(520, 3, 2), request(300, 3, 3)};
+  const std::vector<Transcript> expected = fresh(requests);
+  start({.prompt_rows = 640, .sequences = 3, .window = 640, .pages = 16, .host_pages = 4, .idle_pages = 3});
+  for (const GenerationRequest& request : requests) add(request);
+  drain();
+  EXPECT_EQ(model_->cache().pages_spanned(), 3);
+  EXPECT_GT(moves().moved_down, 0);
+  EXPECT_EQ(moves().moved_to_host, 6);
+  EXPECT_EQ(moves().dropped, 2);
+  for (const size_t index : {2, 1, 0}) EXPECT_TRUE(alone(requests[index]) == expected[index]) << index;
+  EXPECT_GT(moves().moved_from_host, 0);
+}
+
+TEST_P(Caching, DamagedFilesCostOnlyTheirOwnBlocks) {
+  const GenerationRequest long_one = request(600, 4, 1);
+  const Transcript expected = fresh({long_one})[0];
+  const ModelLimits limits{.prompt_rows = 640, .sequences = 1, .window = 640, .pages = 5};
+  start(limits, folder_.path());
+  alone(long_one);
+  std::vector<std::filesystem::path> files;
+  for (const auto& entry : std::filesystem::directory_iterator(folder_.path() / "records")) files.push_back(entry);
+  ASSERT_EQ(files.size(), 4);
+  for (const std::filesystem::path& file : files) {
+    std::string bytes = read_bytes(file);
+    bytes[bytes.size() / 2] ^= 1;
+    write_bytes(file, bytes);
+    start(limits, folder_.path());
+    EXPECT_TRUE(gives(long_one, expected, 384));
+    EXPECT_EQ(counters().prompt_passes, 1);
+    EXPECT_EQ(disk().failures, 1);
+    EXPECT_EQ(disk().pages_written, 1);
+  }
+}
+
+TEST_P(Caching, RandomArrivalsCancellationsAndEvictionsChangeNoBitAndLeakNoPage) {
+  std::mt19937 random(7);
+  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
+  std::vector<GenerationRequest> requests;
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    // Most replies cross into a new page, and most prompts begin as an earlier one does.
+    const int size = seed == 4 ? 3 : (1 + below(4)) * kBlockTokens - (seed % 4 == 3 ? 0 : below(20));
+    GenerationRequest next = request(size, 20 + below(20), seed);
+    if (seed % 3 > 0) {
+      const std::vector<TokenId>& earlier = requests[below(static_cast<int>(seed))].prompt;
+      std::copy_n(earlier.begin(), std::min<size_t>(earlier.size(), size), next.prompt.begin());
+    }
+    if (seed % 5 == 0) next.prompt_logprobs = 1;
+    if (seed % 2 == 0) next.sampling.temperature = 0;
+    requests.push_back(std::move(next));
+  }
+  const std::vector<Transcript> expected = fresh(requests);
+
+  for (const int host_pages : {0, 3}) {
+    start({.prompt_rows = 100, .sequences = 4, .window = 640, .pages = 7, .host_pages = host_pages, .idle_pages = 4},
+          host_pages > 0 ? std::optional(folder_.path()) : std::nullopt);
+    const size_t first = transcripts_.size();
+    std::vector<int> sent;
+    while (sent.size() < 36) {
+      GenerationRequest next = requests[sent.emplace_back(below(12))];
+      next.priority = below(4) == 0 ? -1 : 0;
+      if (below(6) == 0) prepare(random_tokens(kBlockTokens, sent.size()));
+      add(next);
+      for (int turns = below(40); turns > 0; --turns) {
+        scheduler_->take_turn();
+        scheduler_->cache().await_disk(std::chrono::seconds(10));  // or the schedule would depend on the disk's speed
+      }
+      if (below(4) == 0) scheduler_->cancel(transcripts_.size() - 1 - below(std::min<int>(sent.size(), 4)));
+    }
+    drain();
+
+    int cancelled = 0;
+    for (size_t index = 0; index < sent.size(); ++index) {
+      const Transcript& got = transcripts_[first + index];
+      const Transcript& whole = expected[sent[index]];
+      if (got.endings == std::vector{FinishReason::kCancelled}) {
+        ++cancelled;
+        EXPECT_TRUE(std::ranges::mismatch(got.reply, whole.reply).in1 == got.reply.end()) << "request " << index;
+      } else {
+        EXPECT_TRUE(got == whole) << "request " << index;
+      }
+    }
+    EXPECT_GT(cancelled, 0);
+    EXPECT_GT(pauses(), 0);
+    EXPECT_GT(moves().dropped, 0);
+    EXPECT_GT(scheduler_->stats().prefix_cache_hits, 0);
+    EXPECT_GT(counters().steps_inside_passes, 0);
+    EXPECT_GT(counters().most_sequences_in_pass, 1);
+    EXPECT_GT(counters().most_sequences_in_step, 1);
+    EXPECT_GT(host_pages > 0 ? std::min(moves().moved_from_host, disk().pages_read) : counters().replayed_rows, 0);
+  }
+}
+
+SLUICE_ON_EACH_BACKEND(Caching);
+
+}  // namespace
+}  // namespace sluice
