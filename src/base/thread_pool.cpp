@@ -10,21 +10,24 @@
 namespace sluice {
 namespace {
 
-constexpr std::chrono::microseconds kSpinTime{100};
-
-// Returns the new value.
+// Returns the new value. A long spin gives way to any thread that wants the core.
 template <typename T>
-T await_change(const std::atomic<T>& value, T old) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+T await_change(const std::atomic<T>& value, T old, std::chrono::microseconds spin) {
+  const auto start = std::chrono::steady_clock::now();
   while (value.load() == old) {
-    if (std::chrono::steady_clock::now() > deadline) value.wait(old);
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > spin) {
+      value.wait(old);
+    } else if (waited > ThreadPool::kBriefSpin) {
+      std::this_thread::yield();
+    }
   }
   return value.load();
 }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin) : spin_(spin) {
   workers_.reserve(std::max(threads, 1) - 1);
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
@@ -56,13 +59,13 @@ void ThreadPool::for_each(int64_t count, const Task& task) {
   generation_.notify_all();
   take_tasks(0);
   // This waits for tasks, not for workers, so a worker that the system never scheduled holds nothing up.
-  for (int32_t left = unfinished_; left != 0;) left = await_change(unfinished_, left);
+  for (int32_t left = unfinished_; left != 0;) left = await_change(unfinished_, left, spin_);
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void ThreadPool::serve(int thread) {
   for (uint32_t seen = 0; !stopping_;) {
-    seen = await_change(generation_, seen);
+    seen = await_change(generation_, seen, spin_);
     take_tasks(thread);
   }
 }

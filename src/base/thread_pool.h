@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -15,7 +16,9 @@ class ThreadPool {
  public:
   using Task = std::function<void(int64_t index, int thread)>;
 
-  explicit ThreadPool(int threads);
+  static constexpr std::chrono::microseconds kBriefSpin{100};
+
+  explicit ThreadPool(int threads, std::chrono::microseconds spin = kBriefSpin);
   ~ThreadPool();
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
@@ -32,6 +35,7 @@ class ThreadPool {
   void serve(int thread);
   void take_tasks(int thread);
 
+  std::chrono::microseconds spin_;
   const Task* task_ = nullptr;
   int32_t count_ = 0;
   alignas(64) std::atomic<int32_t> unclaimed_{0};

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/fail.h"
+#include "base/numa.h"
 #include "base/numeric.h"
 #include "base/system.h"
 #include "base/units.h"
@@ -13,6 +14,12 @@ namespace sluice {
 namespace {
 
 constexpr uint64_t kHugePageBytes = 2 * kMiB;
+
+class CpuLane final : public CopyLane {
+ public:
+  void start(void* to, const void* from, uint64_t bytes) override { std::memcpy(to, from, bytes); }
+  void wait() override {}
+};
 
 class CpuDevice final : public Device {
  public:
@@ -25,11 +32,16 @@ class CpuDevice final : public Device {
     const uint64_t padded = round_up(bytes + 1, alignment);
     auto* memory = static_cast<std::byte*>(std::aligned_alloc(alignment, padded));
     if (memory == nullptr) fail("cannot allocate {} of host memory", format_bytes(bytes));
-    if (alignment == kHugePageBytes) madvise(memory, padded, MADV_HUGEPAGE);
+    if (alignment == kHugePageBytes) {
+      madvise(memory, padded, MADV_HUGEPAGE);
+      interleave_over_nodes({memory, padded});
+    }
     return {memory, [](std::byte* owned) { std::free(owned); }};
   }
 
   Buffer allocate_staging(uint64_t bytes) override { return allocate(bytes); }
+  Buffer pin(std::span<std::byte> /*memory*/) override { return no_buffer(); }
+  std::unique_ptr<CopyLane> open_lane() override { return std::make_unique<CpuLane>(); }
   void copy(void* to, const void* from, uint64_t bytes) override { copy_now(to, from, bytes); }
   void copy_now(void* to, const void* from, uint64_t bytes) override {
     if (bytes > 0) std::memcpy(to, from, bytes);

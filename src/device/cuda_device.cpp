@@ -6,6 +6,28 @@
 #include "base/units.h"
 
 namespace sluice {
+namespace {
+
+class CudaLane final : public CopyLane {
+ public:
+  CudaLane() { check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream"); }
+  ~CudaLane() override {
+    cudaStreamSynchronize(stream_);
+    cudaStreamDestroy(stream_);
+  }
+  CudaLane(const CudaLane&) = delete;
+  CudaLane& operator=(const CudaLane&) = delete;
+
+  void start(void* to, const void* from, uint64_t bytes) override {
+    check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "start a copy");
+  }
+  void wait() override { check_cuda(cudaStreamSynchronize(stream_), "finish a copy"); }
+
+ private:
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace
 
 void check_cuda(cudaError_t status, const char* action) {
   if (status != cudaSuccess) fail("CUDA failed to {}: {}", action, cudaGetErrorString(status));
@@ -44,6 +66,21 @@ Buffer CudaDevice::allocate_staging(uint64_t bytes) {
   if (status != cudaSuccess) fail("cannot pin {} of host memory: {}", format_bytes(bytes), cudaGetErrorString(status));
   return {static_cast<std::byte*>(memory), [](std::byte* owned) { cudaFreeHost(owned); }};
 }
+
+Buffer CudaDevice::pin(std::span<std::byte> memory) {
+  const cudaError_t status = cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped);
+  if (status != cudaSuccess) {
+    cudaGetLastError();  // the caller may go on without
+    fail("cannot pin {} of host memory: {}", format_bytes(memory.size()), cudaGetErrorString(status));
+  }
+  Buffer pinned(memory.data(), [](std::byte* owned) { cudaHostUnregister(owned); });
+  void* on_device = nullptr;
+  check_cuda(cudaHostGetDevicePointer(&on_device, memory.data(), 0), "map pinned memory");
+  if (on_device != memory.data()) fail("{} cannot read pinned memory at the host's addresses", name());
+  return pinned;
+}
+
+std::unique_ptr<CopyLane> CudaDevice::open_lane() { return std::make_unique<CudaLane>(); }
 
 void CudaDevice::copy(void* to, const void* from, uint64_t bytes) {
   check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "queue a copy");

@@ -22,6 +22,8 @@ class CudaDevice final : public Device {
   uint64_t free_bytes() const override;
   Buffer allocate(uint64_t bytes) override;
   Buffer allocate_staging(uint64_t bytes) override;
+  Buffer pin(std::span<std::byte> memory) override;
+  std::unique_ptr<CopyLane> open_lane() override;
   void copy(void* to, const void* from, uint64_t bytes) override;
   void copy_now(void* to, const void* from, uint64_t bytes) override;
   void synchronize() override;

@@ -17,6 +17,16 @@ inline Buffer no_buffer() { return {nullptr, nullptr}; }
 // Recorded work. Calling it queues that work again, on the same addresses.
 using Replay = std::function<void()>;
 
+// A queue of copies that runs beside its device's work, between any two kinds of memory. It belongs to one thread at a
+// time, which need not be the device's.
+class CopyLane {
+ public:
+  virtual ~CopyLane() = default;
+  virtual void start(void* to, const void* from, uint64_t bytes) = 0;
+  // Waits for every copy that was started, and throws if one failed.
+  virtual void wait() = 0;
+};
+
 // A processor with its memory and one queue of work, which runs in order. The CPU's work is done as it is queued.
 // One thread at a time may use a device, except where noted.
 class Device {
@@ -28,8 +38,11 @@ class Device {
   virtual uint64_t free_bytes() const = 0;
 
   virtual Buffer allocate(uint64_t bytes) = 0;
-  // Host memory that queued copies can use.
+  // Host memory that queued copies and operations can use.
   virtual Buffer allocate_staging(uint64_t bytes) = 0;
+  // Makes ordinary host memory into staging memory for as long as the result lives. Throws if the system refuses.
+  virtual Buffer pin(std::span<std::byte> memory) = 0;
+  virtual std::unique_ptr<CopyLane> open_lane() = 0;
 
   // Queues a copy between device memory and device or staging memory.
   virtual void copy(void* to, const void* from, uint64_t bytes) = 0;

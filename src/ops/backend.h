@@ -1,10 +1,13 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <span>
 
 #include "device/device.h"
 #include "ops/add_norm.h"
 #include "ops/attention.h"
+#include "ops/expert_mail.h"
 #include "ops/expert_mlp.h"
 #include "ops/gather.h"
 #include "ops/linear.h"
@@ -51,11 +54,21 @@ class Backend {
   virtual void attention(const AttentionArgs& args) = 0;
   virtual void route(const RouteArgs& args) = 0;
   virtual void expert_mlp(const ExpertMlpArgs& args) = 0;
+  virtual void post_picks(const ExpertMailArgs& args) = 0;
+  virtual void receive_plan(const ExpertMailArgs& args) = 0;
+  virtual void collect_picks(const ExpertMailArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+
+  // For measuring the machine's ceilings. The first only reads the device's or staging memory. The second only
+  // multiplies, and returns how many floating-point operations it queued: none, if the back end has no such probe.
+  virtual void read_memory(std::span<const std::byte> memory) = 0;
+  virtual double multiply_registers() = 0;
 };
 
-// Its results are the same for any number of threads and any SIMD width.
+// Its results are the same for any number of threads and any SIMD width. After an operation, its threads spin for a
+// moment, or for `spin`, before they sleep.
 std::unique_ptr<Backend> open_cpu_backend(int threads);
+std::unique_ptr<Backend> open_cpu_backend(int threads, std::chrono::microseconds spin);
 
 // The two count as different kinds of device: their bits may differ.
 enum class CudaKernels {

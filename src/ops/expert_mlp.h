@@ -61,13 +61,22 @@ struct ExpertShape {
   }
 };
 
+// Reply rows of NVFP4 experts may take their two products apart, even on two devices, and get the same bits.
+enum class ExpertPart {
+  kWhole,
+  kGated,  // `out` is [rows][picks_per_row][inner width]
+  kDown,   // `input` is that, and a slot is the address of the down matrix
+};
+
 struct ExpertMlpArgs {
   RowKind kind = RowKind::kReply;
+  ExpertPart part = ExpertPart::kWhole;
   int rows = 0;
   const Bf16* input = nullptr;     // [rows][hidden width]
   const int32_t* picks = nullptr;  // [rows][picks_per_row]
   int picks_per_row = 0;
-  const std::byte* const* slots = nullptr;  // [experts]: where each expert is now
+  // [experts]: where each expert is now, in the device's or in staging memory. Picks of a null slot are left alone.
+  const std::byte* const* slots = nullptr;
   int experts = 0;
   ExpertShape shape;
   Swiglu swiglu;

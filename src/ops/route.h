@@ -25,8 +25,9 @@ struct RouteArgs {
   int experts = 0;
   int picks_per_row = 0;
   float scale = 0;
-  int32_t* picks = nullptr;       // [rows][picks_per_row]
-  float* pick_weights = nullptr;  // [rows][picks_per_row]
+  const int32_t* forced_picks = nullptr;  // [rows][picks_per_row], to take the place of the router's; or null
+  int32_t* picks = nullptr;               // [rows][picks_per_row]
+  float* pick_weights = nullptr;          // [rows][picks_per_row]
 };
 
 inline constexpr float kRouteSumGuard = 1e-20F;

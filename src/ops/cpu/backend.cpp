@@ -8,7 +8,8 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const cpu::SimdTarget& target, int threads) : target_(target), pool_(threads) {}
+  CpuBackend(const cpu::SimdTarget& target, int threads, std::chrono::microseconds spin = ThreadPool::kBriefSpin)
+      : target_(target), pool_(threads, spin) {}
 
   Device& device() override { return *device_; }
 
@@ -38,7 +39,13 @@ class CpuBackend final : public Backend {
   void attention(const AttentionArgs& args) override { cpu::attention(workspace(), args); }
   void route(const RouteArgs& args) override { cpu::route(workspace(), args); }
   void expert_mlp(const ExpertMlpArgs& args) override { cpu::expert_mlp(workspace(), args); }
+  void post_picks(const ExpertMailArgs& args) override { cpu::post_picks(args); }
+  void receive_plan(const ExpertMailArgs& args) override { cpu::receive_plan(args); }
+  void collect_picks(const ExpertMailArgs& args) override { cpu::collect_picks(args); }
   void sample(const SampleArgs& args) override { cpu::sample(workspace(), args); }
+
+  void read_memory(std::span<const std::byte> memory) override { cpu::read_memory(workspace(), memory); }
+  double multiply_registers() override { return 0; }
 
  private:
   cpu::Workspace workspace() { return {*target_.kernels, pool_, {scratch_.data(), scratch_.size()}}; }
@@ -64,8 +71,10 @@ std::unique_ptr<Backend> open_cpu_backend_on(const std::string& target, int thre
   throw Error("there are no " + target + " kernels for this processor");
 }
 
-std::unique_ptr<Backend> open_cpu_backend(int threads) {
-  return std::make_unique<CpuBackend>(cpu::supported_targets().front(), threads);
+std::unique_ptr<Backend> open_cpu_backend(int threads) { return open_cpu_backend(threads, ThreadPool::kBriefSpin); }
+
+std::unique_ptr<Backend> open_cpu_backend(int threads, std::chrono::microseconds spin) {
+  return std::make_unique<CpuBackend>(cpu::supported_targets().front(), threads, spin);
 }
 
 }  // namespace sluice

@@ -9,9 +9,10 @@
 namespace sluice::cpu {
 namespace {
 
-// The strips of one task. Those of a gated matrix give one tile of the down product's input.
-constexpr int kTaskStrips = kGemmStrips;
-static_assert(kTaskStrips * kHalfStripRows == kTileColumns);
+// A lone miss is one expert for all the threads, so tasks are short enough to end together.
+constexpr int kIntegerTaskStrips = 2;
+constexpr int kQuantizeTaskTiles = 8;
+static_assert(kWidthMultiple % (2 * kIntegerTaskStrips * kStripRows) == 0);
 
 struct Batch {
   const std::byte* expert = nullptr;
@@ -30,10 +31,12 @@ struct IntegerArrays : BatchArrays {
   IntegerArrays(Scratch& scratch, int64_t rows, int picks_per_row, int hidden_width, int inner_width)
       : BatchArrays(scratch, rows * picks_per_row),
         inputs(scratch.take<QuantizedTile>(rows * (hidden_width / kTileColumns))),
-        inner(scratch.take<QuantizedTile>(rows * picks_per_row * (inner_width / kTileColumns))) {}
+        inner(scratch.take<Bf16>(rows * picks_per_row * inner_width)),
+        inner_tiles(scratch.take<QuantizedTile>(rows * picks_per_row * (inner_width / kTileColumns))) {}
 
-  QuantizedTile* inputs;  // [row][tile]
-  QuantizedTile* inner;   // [pick][tile]
+  QuantizedTile* inputs;       // [row][tile]
+  Bf16* inner;                 // [pick][inner width]
+  QuantizedTile* inner_tiles;  // [pick][tile]
 };
 
 struct BlockedArrays : BatchArrays {
@@ -54,6 +57,7 @@ std::span<const Batch> make_batches(const ExpertMlpArgs& args, int most_rows, co
 
   size_t count = 0;
   for (int expert = 0; expert < args.experts; ++expert) {
+    if (args.slots[expert] == nullptr) continue;
     for (int first = starts[expert]; first < starts[expert + 1]; first += most_rows) {
       const size_t rows = std::min(most_rows, starts[expert + 1] - first);
       arrays.batches[count++] = {args.slots[expert], {arrays.sorted_picks + first, rows}};
@@ -72,17 +76,20 @@ struct Stage {
 };
 
 Stage gated_stage(const ExpertMlpArgs& args) { return {args.shape.gate_up, 0, LinearOutput::kSwiglu, args.swiglu}; }
-Stage down_stage(const ExpertMlpArgs& args) { return {args.shape.down, args.shape.down_offset()}; }
+Stage down_stage(const ExpertMlpArgs& args) {
+  return {args.shape.down, args.part == ExpertPart::kDown ? 0 : args.shape.down_offset()};
+}
 
-// Calls task(product, picks, thread) for each batch and each kTaskStrips strips. The task supplies product.outs.
+// Calls task(product, picks, thread) for each batch and each `strips` strips. The task supplies product.outs.
 template <typename Task>
-void for_each_part(const Workspace& work, std::span<const Batch> batches, const Stage& stage, const Task& task) {
-  const int parts = stage.shape.strips() / kTaskStrips;
+void for_each_part(const Workspace& work, std::span<const Batch> batches, const Stage& stage, int strips,
+                   const Task& task) {
+  const int parts = stage.shape.strips() / strips;
   work.for_each(std::ssize(batches) * parts, [&](int64_t index, int thread) {
     const Batch& batch = batches[index / parts];
     const Product product{.weights = {stage.shape, batch.expert + stage.offset},
-                          .first_strip = static_cast<int>(index % parts) * kTaskStrips,
-                          .strips = kTaskStrips,
+                          .first_strip = static_cast<int>(index % parts) * strips,
+                          .strips = strips,
                           .rows = static_cast<int>(batch.picks.size()),
                           .output = stage.output,
                           .swiglu = stage.swiglu};
@@ -116,46 +123,56 @@ void quantize_tile(const Bf16* inputs, QuantizedTile& out) {
   }
 }
 
+// Quantises the rows of `values` for which `wanted` holds.
+template <typename Wanted>
+void quantize_rows(const Workspace& work, const Bf16* values, int rows, int tiles_per_row, const Wanted& wanted,
+                   QuantizedTile* out) {
+  const int parts = ceil_div(tiles_per_row, kQuantizeTaskTiles);
+  work.for_each(int64_t{rows} * parts, [&](int64_t index, int /*thread*/) {
+    const int64_t row = index / parts;
+    if (!wanted(row)) return;
+    const int64_t first = row * tiles_per_row + index % parts * kQuantizeTaskTiles;
+    for (int64_t tile = first; tile < std::min(first + kQuantizeTaskTiles, (row + 1) * tiles_per_row); ++tile) {
+      quantize_tile(row_of(values, tile, kTileColumns), out[tile]);
+    }
+  });
+}
+
 void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
-  const int hidden_width = args.shape.hidden_width();
-  const int input_tiles = args.shape.gate_up.tiles_per_strip();
-  const int inner_tiles = args.shape.down.tiles_per_strip();
   Scratch scratch(work.memory);
-  const IntegerArrays arrays(scratch, args.rows, args.picks_per_row, hidden_width, args.shape.inner_width());
+  const IntegerArrays arrays(scratch, args.rows, args.picks_per_row, args.shape.hidden_width(),
+                             args.shape.inner_width());
   const auto batches = make_batches(args, kStreamRows, arrays);
 
-  work.for_each(args.rows, [&](int64_t row, int /*thread*/) {
-    for (int64_t tile = row * input_tiles; tile < (row + 1) * input_tiles; ++tile) {
-      quantize_tile(row_of(args.input, tile, kTileColumns), arrays.inputs[tile]);
-    }
-  });
-
-  for_each_part(work, batches, gated_stage(args), [&](Product product, std::span<const int32_t> picks, int /*thread*/) {
-    std::array<std::array<Bf16, kTileColumns>, kStreamRows> activations;
-    std::array<const QuantizedTile*, kStreamRows> inputs{};
-    std::array<std::byte*, kStreamRows> outs{};
-    for (size_t i = 0; i < picks.size(); ++i) {
-      inputs[i] = row_of(arrays.inputs, picks[i] / args.picks_per_row, input_tiles);
-      outs[i] = reinterpret_cast<std::byte*>(activations[i].data());
-    }
-    product.outs = outs.data();
-    work.kernels.integer_product(product, inputs.data());
-    const int tile = product.first_strip / kTaskStrips;
-    for (size_t i = 0; i < picks.size(); ++i) {
-      quantize_tile(activations[i].data(), row_of(arrays.inner, picks[i], inner_tiles)[tile]);
-    }
-  });
-
-  for_each_part(work, batches, down_stage(args), [&](Product product, std::span<const int32_t> picks, int /*thread*/) {
-    std::array<const QuantizedTile*, kStreamRows> inputs{};
-    std::array<std::byte*, kStreamRows> outs{};
-    for (size_t i = 0; i < picks.size(); ++i) {
-      inputs[i] = row_of(arrays.inner, picks[i], inner_tiles);
-      outs[i] = first_output(product, row_of(args.out, picks[i], hidden_width));
-    }
-    product.outs = outs.data();
-    work.kernels.integer_product(product, inputs.data());
-  });
+  const auto run_stage = [&](const Stage& stage, const Bf16* input, int picks_per_input, QuantizedTile* quantized,
+                             Bf16* out, int out_width) {
+    const int tiles = stage.shape.tiles_per_strip();
+    const auto served = [&](int64_t row) {
+      return std::ranges::any_of(std::span(row_of(args.picks, row, picks_per_input), picks_per_input),
+                                 [&](int32_t expert) { return args.slots[expert] != nullptr; });
+    };
+    quantize_rows(work, input, args.rows * args.picks_per_row / picks_per_input, tiles, served, quantized);
+    // The down matrix has shorter strips.
+    const int strips = stage.output == LinearOutput::kSwiglu ? kIntegerTaskStrips : 2 * kIntegerTaskStrips;
+    for_each_part(work, batches, stage, strips, [&](Product product, std::span<const int32_t> picks, int /*thread*/) {
+      std::array<const QuantizedTile*, kStreamRows> inputs{};
+      std::array<std::byte*, kStreamRows> outs{};
+      for (size_t i = 0; i < picks.size(); ++i) {
+        inputs[i] = row_of(quantized, picks[i] / picks_per_input, tiles);
+        outs[i] = first_output(product, row_of(out, picks[i], out_width));
+      }
+      product.outs = outs.data();
+      work.kernels.integer_product(product, inputs.data());
+    });
+  };
+  if (args.part != ExpertPart::kDown) {
+    run_stage(gated_stage(args), args.input, args.picks_per_row, arrays.inputs,
+              args.part == ExpertPart::kGated ? args.out : arrays.inner, args.shape.inner_width());
+  }
+  if (args.part != ExpertPart::kGated) {
+    run_stage(down_stage(args), args.part == ExpertPart::kDown ? args.input : arrays.inner, 1, arrays.inner_tiles,
+              args.out, args.shape.hidden_width());
+  }
 }
 
 void run_blocked(const Workspace& work, const ExpertMlpArgs& args) {
@@ -164,7 +181,7 @@ void run_blocked(const Workspace& work, const ExpertMlpArgs& args) {
   const auto batches = make_batches(args, kGemmRows, arrays);
 
   const auto run_stage = [&](const Stage& stage, const Bf16* input, int picks_per_input, Bf16* out, int out_width) {
-    for_each_part(work, batches, stage, [&](Product product, std::span<const int32_t> picks, int thread) {
+    for_each_part(work, batches, stage, kGemmStrips, [&](Product product, std::span<const int32_t> picks, int thread) {
       std::array<const Bf16*, kGemmRows> inputs{};
       std::array<std::byte*, kGemmRows> outs{};
       for (size_t i = 0; i < picks.size(); ++i) {

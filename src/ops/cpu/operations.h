@@ -15,7 +15,11 @@ void select_blocks(const Workspace& work, const SelectBlocksArgs& args);
 void attention(const Workspace& work, const AttentionArgs& args);
 void route(const Workspace& work, const RouteArgs& args);
 void expert_mlp(const Workspace& work, const ExpertMlpArgs& args);
+void post_picks(const ExpertMailArgs& args);
+void receive_plan(const ExpertMailArgs& args);
+void collect_picks(const ExpertMailArgs& args);
 void sample(const Workspace& work, const SampleArgs& args);
+void read_memory(const Workspace& work, std::span<const std::byte> memory);
 
 uint64_t linear_scratch_bytes(const OpLimits& limits, int threads);
 uint64_t select_blocks_scratch_bytes(const OpLimits& limits);

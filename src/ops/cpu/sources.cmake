@@ -1,6 +1,6 @@
 set(cpu_sources
-    add_norm.cpp attention.cpp backend.cpp expert_mlp.cpp gather.cpp kernels.cpp linear.cpp prepare_heads.cpp route.cpp
-    sample.cpp select_blocks.cpp)
+    add_norm.cpp attention.cpp backend.cpp ceilings.cpp expert_mail.cpp expert_mlp.cpp gather.cpp kernels.cpp
+    linear.cpp prepare_heads.cpp route.cpp sample.cpp select_blocks.cpp)
 list(TRANSFORM cpu_sources PREPEND cpu/)
 target_sources(sluice_ops PRIVATE ${cpu_sources})
 target_link_libraries(sluice_ops PRIVATE deps::highway)

@@ -22,6 +22,7 @@ class CudaBackend final : public Backend {
     if (kernels == CudaKernels::kFastest && device_.architecture() == 90) {
       context_.gemm = cuda::hopper_gemm;
       gemm_scratch_bytes_ = cuda::hopper_gemm_scratch;
+      multiply_registers_ = cuda::hopper_multiply_registers;
       kernel_set_ = "Hopper";
     }
 #endif
@@ -59,7 +60,13 @@ class CudaBackend final : public Backend {
   void expert_mlp(const ExpertMlpArgs& args) override {
     (args.kind == RowKind::kReply && args.shape.is_nvfp4() ? cuda::expert_reply : cuda::expert_prompt)(context_, args);
   }
+  void post_picks(const ExpertMailArgs& args) override { cuda::post_picks(context_, args); }
+  void receive_plan(const ExpertMailArgs& args) override { cuda::receive_plan(context_, args); }
+  void collect_picks(const ExpertMailArgs& args) override { cuda::collect_picks(context_, args); }
   void sample(const SampleArgs& args) override { cuda::sample(context_, args); }
+
+  void read_memory(std::span<const std::byte> memory) override { cuda::read_memory(context_, memory); }
+  double multiply_registers() override { return multiply_registers_(context_); }
 
  private:
   static size_t shared_scratch_bytes(const OpLimits& limits) {
@@ -72,6 +79,7 @@ class CudaBackend final : public Backend {
   Buffer scratch_ = no_buffer();
   cuda::Context context_;
   size_t (*gemm_scratch_bytes_)(const OpLimits&) = [](const OpLimits&) -> size_t { return 0; };
+  double (*multiply_registers_)(const cuda::Context&) = cuda::portable_multiply_registers;
   const char* kernel_set_ = "portable";
 };
 

@@ -37,8 +37,9 @@ __global__ void __launch_bounds__(kThreads) group_picks_kernel(ExpertMlpArgs arg
 
   const int count = cursors[expert];
   const int first = block_exclusive_sum(count);
-  RowGroup* groups = scratch.groups + block_exclusive_sum(ceil_div(count, +kGemmRows));
-  for (int done = 0; done < count; done += kGemmRows) {
+  const int served = count > 0 && args.slots[expert] != nullptr ? count : 0;
+  RowGroup* groups = scratch.groups + block_exclusive_sum(ceil_div(served, +kGemmRows));
+  for (int done = 0; done < served; done += kGemmRows) {
     *groups++ = {args.slots[expert], first + done, min(kGemmRows, count - done)};
   }
   cursors[expert] = first;

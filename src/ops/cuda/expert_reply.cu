@@ -134,10 +134,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
     expert_reply_kernel(ExpertMlpArgs args, Scratch scratch) {
   __shared__ float accumulators[kPicks][kStrips * kStripRows][kExpertAccumulators + 1];
   const int lane = lane_index();
-  // The picks are at least two kernels old, so the weights can start to flow before the wait.
+  // The picks and slots are at least two kernels old, so the weights can start to flow before the wait.
   const int expert = __ldcg(args.picks + blockIdx.y);
+  const auto* slot =
+      reinterpret_cast<const std::byte*>(__ldcg(reinterpret_cast<const unsigned long long*>(args.slots) + expert));
+  if (slot == nullptr) {
+    // If no block waited, the next kernel could start before the previous one has ended.
+    if (blockIdx.x == 0 && blockIdx.y == 0) await_inputs();
+    return;
+  }
+  const bool past_gated = !kGated && args.part == ExpertPart::kWhole;
   const Matrix matrix{kGated ? args.shape.gate_up : args.shape.down,
-                      args.slots[expert] + (kGated ? 0 : args.shape.down_offset())};
+                      slot + (past_gated ? args.shape.down_offset() : 0)};
   const PickGroup<kPicks> group = find_group<kPicks>(args, blockIdx.y, expert);
   if (group.count == 0) return;
   const int first_strip = blockIdx.x * kStrips;
@@ -182,9 +190,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
   if constexpr (kGated) {
     constexpr unsigned kGateLanes = 0x00FF00FF;
     const float up = __shfl_down_sync(kWholeWarp, sum, kHalfStripRows);
-    if ((kGateLanes >> lane) & 1) {
-      store_quantized(to_bf16(args.swiglu(sum, up)), lane / kStripRows * kHalfStripRows + lane % kHalfStripRows,
-                      kGateLanes, scratch.inner[own_pick * gridDim.x + blockIdx.x]);
+    if (((kGateLanes >> lane) & 1) == 0) return;
+    const Bf16 inner = to_bf16(args.swiglu(sum, up));
+    const int column = lane / kStripRows * kHalfStripRows + lane % kHalfStripRows;
+    const int block = own_pick * gridDim.x + blockIdx.x;
+    if (args.part == ExpertPart::kGated) {
+      args.out[block * kNvfp4Block + column] = inner;
+    } else {
+      store_quantized(inner, column, kGateLanes, scratch.inner[block]);
     }
   } else {
     args.out[own_pick * matrix.shape.rows + first_strip * kStripRows + lane] = to_bf16(sum);
@@ -209,11 +222,13 @@ size_t expert_reply_scratch(const OpLimits& limits) {
 void expert_reply(const Context& context, const ExpertMlpArgs& args) {
   Cutter cutter(context.scratch);
   const Scratch scratch(cutter, args.rows, args.picks_per_row, args.shape.hidden_width(), args.shape.inner_width());
-  const int values = args.rows * args.shape.hidden_width();
+  const bool from_inner = args.part == ExpertPart::kDown;
+  const int values =
+      args.rows * (from_inner ? args.picks_per_row * args.shape.inner_width() : args.shape.hidden_width());
   launch(context, quantize_kernel, {dim3(ceil_div(values, kQuantizeThreads)), kQuantizeThreads}, args.input, values,
-         scratch.input);
-  launch_product<true>(context, args, scratch);
-  launch_product<false>(context, args, scratch);
+         from_inner ? scratch.inner : scratch.input);
+  if (!from_inner) launch_product<true>(context, args, scratch);
+  if (args.part != ExpertPart::kGated) launch_product<false>(context, args, scratch);
 }
 
 }  // namespace sluice::cuda

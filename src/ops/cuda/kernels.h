@@ -66,6 +66,14 @@ void expert_prompt(const Context& context, const ExpertMlpArgs& args);
 size_t expert_reply_scratch(const OpLimits& limits);
 void expert_reply(const Context& context, const ExpertMlpArgs& args);
 
+void post_picks(const Context& context, const ExpertMailArgs& args);
+void receive_plan(const Context& context, const ExpertMailArgs& args);
+void collect_picks(const Context& context, const ExpertMailArgs& args);
+
+void read_memory(const Context& context, std::span<const std::byte> memory);
+double portable_multiply_registers(const Context& context);
+double hopper_multiply_registers(const Context& context);
+
 size_t sample_scratch(const OpLimits& limits);
 void sample(const Context& context, const SampleArgs& args);
 

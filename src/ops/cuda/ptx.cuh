@@ -111,6 +111,11 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
 __device__ __forceinline__ float low_bf16(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ __forceinline__ float high_bf16(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000); }
 
+// Two values of either sign, from 1 to 2. Zeros would draw less power, and so run at a higher clock than real work.
+__device__ __forceinline__ uint32_t varied_bf16_pair(uint32_t key) {
+  return (static_cast<uint32_t>(mix64(key)) & 0x807F807F) | 0x3F803F80;
+}
+
 // Subnormal inputs are kept.
 __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   uint32_t product;

@@ -105,7 +105,7 @@ struct WeightTile<WeightFormat::kNvfp4> {
 };
 
 __device__ __forceinline__ float output_scale(const Matrix& matrix, int strip, int half) {
-  return reinterpret_cast<const float*>(matrix.data + matrix.shape.output_scales_offset())[strip * 2 + half];
+  return __ldcg(reinterpret_cast<const float*>(matrix.data + matrix.shape.output_scales_offset()) + strip * 2 + half);
 }
 
 // What the tensor-core sums of half a strip must be multiplied by.

@@ -1,0 +1,81 @@
+#pragma once
+
+// How a recorded reply step asks the host where a layer's experts are, and gets back the work that the host took on.
+// Both sides poll counters in staging memory, so the step stays one graph and neither calls the driver.
+//
+//   device                                          host
+//   post_picks     sends the picks and their rows
+//   (other work, at least one operation)            writes a plan, and sets `planned`
+//   receive_plan   waits for the plan
+//   expert_mlp     kWhole, on plan.whole()          computes its share, and sets `finished`
+//   collect_picks  fetches down matrices, then waits for the host's share and copies it
+//   expert_mlp     kDown, on plan.down()
+//
+// A picked expert is computed in one of three ways. With a `whole` address, all by the device. With a `down` address,
+// its gated product by the host while the device fetches its down matrix to a landing. With neither, all by the host.
+//
+// A wait that times out sets `timed_out`. From then on nothing waits, plans are empty, and results are meaningless.
+
+#include <cstdint>
+
+#include "ops/expert_mlp.h"
+
+namespace sluice {
+
+inline constexpr int kLandings = 4;
+
+// A view of one array of addresses.
+struct ExpertPlan {
+  const std::byte** words = nullptr;
+  int experts = 0;
+
+  static constexpr int size(int experts) { return 2 * experts + kLandings; }
+  constexpr const std::byte** whole() const { return words; }
+  constexpr const std::byte** down() const { return words + experts; }
+  // The down matrix in pinned memory to fetch to each landing, or null.
+  constexpr const std::byte** fetched() const { return down() + experts; }
+};
+
+// Posts are numbered from 1. The host answers one by setting a counter to its number.
+struct MailSignals {
+  alignas(128) uint32_t posted = 0;
+  int32_t layer = 0;
+  int32_t rows = 0;
+  uint32_t timed_out = 0;
+  alignas(128) uint32_t planned = 0;
+  alignas(128) uint32_t finished = 0;
+};
+
+// In staging memory.
+struct HostMail {
+  MailSignals* signals = nullptr;
+  int32_t* picks = nullptr;  // [rows][picks_per_row]
+  Bf16* input = nullptr;     // [rows][hidden width]
+  ExpertPlan plan;
+  Bf16* inner = nullptr;  // [rows][picks_per_row][inner width]
+  Bf16* out = nullptr;    // [rows][picks_per_row][hidden width]
+};
+
+// It starts as zeros.
+struct MailState {
+  uint32_t posts;
+  uint32_t timed_out;
+};
+
+// In the device's memory.
+struct DeviceMail {
+  MailState* state = nullptr;
+  ExpertPlan plan;
+  Bf16* inner = nullptr;
+  std::byte* landings = nullptr;  // kLandings down matrices, end to end
+};
+
+struct ExpertMailArgs {
+  int layer = 0;
+  ExpertMlpArgs work;  // its slots are not used
+  HostMail host;
+  DeviceMail device;
+  uint64_t timeout_ns = 0;
+};
+
+}  // namespace sluice
