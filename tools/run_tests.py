@@ -14,7 +14,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-GPU_PROGRAMS = ["ops_tests", "model_tests", "engine_tests"]
+GPU_PROGRAMS = ["ops_tests", "experts_tests", "model_tests", "engine_tests"]
 SANITIZED_PROGRAMS = ["model_tests", "engine_tests"]
 SANITIZERS = ["memcheck", "racecheck", "synccheck", "initcheck"]
 

@@ -106,8 +106,8 @@ std::string Metrics::report(std::string_view model_name, const EngineStats& engi
   page.single("vllm:num_requests_waiting", engine.waiting, "Requests that wait for a slot or for cache.");
   page.single("vllm:kv_cache_usage_perc", engine.cache_usage, "The share of the cache in use, from 0 to 1.");
   page.single("vllm:num_preemptions_total", engine.preemptions, "Times that a request gave up its cache.");
-  page.single("sluice:expert_hits_total", engine.expert_hits, "Expert picks that were in the device's memory.");
-  page.single("sluice:expert_misses_total", engine.expert_misses, "Expert picks that were not.");
+  page.single("sluice:expert_hits_total", engine.experts.hits, "Expert picks that were in the device's memory.");
+  page.single("sluice:expert_misses_total", engine.experts.misses, "Expert picks that were not.");
 
   const std::lock_guard lock(mutex_);
   page.single("sluice:requests_refused_total", refusals_, "Requests that found the queue full.");

@@ -43,6 +43,7 @@ File::File(fs::path path, Mode mode)
       descriptor_(mode == Mode::kRead ? open_to_read(path_)
                                       : open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_to(mode == Mode::kRead ? "open" : "create", path_);
+  if (struct stat status = {}; fstat(descriptor_, &status) == 0) written_ = status.st_mtim;
 }
 
 File::~File() { close(descriptor_); }
@@ -77,6 +78,14 @@ void File::write(uint64_t offset, std::span<const std::byte> bytes) const {
     if (done < 0) fail_to("write", path_);
     offset += done;
     bytes = bytes.subspan(done);
+  }
+}
+
+void File::refuse_if_changed() const {
+  struct stat status = {};
+  if (fstat(descriptor_, &status) != 0) fail_to("check", path_);
+  if (status.st_mtim.tv_sec != written_.tv_sec || status.st_mtim.tv_nsec != written_.tv_nsec) {
+    fail("{} was changed while in use", path_.string());
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <filesystem>
 #include <span>
 #include <string>
@@ -25,12 +26,15 @@ class File {
   std::string read_string(uint64_t offset, size_t bytes) const;
   void write(uint64_t offset, std::span<const std::byte> bytes) const;
 
+  // Refuses a file that has been written to since it was opened, whose bytes may no longer be those of its header.
+  void refuse_if_changed() const;
   // Refuses the few lines that a clone without Git LFS leaves in place of a large file.
   void refuse_lfs_pointer() const;
 
  private:
   std::filesystem::path path_;
   int descriptor_;
+  std::timespec written_{};
 };
 
 // True for a broken link too, which should be reported and not taken for an absent file.

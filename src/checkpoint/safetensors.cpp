@@ -31,6 +31,7 @@ class ShardTensor final : public ListedTensor {
   void read_within_bounds(uint64_t offset, std::span<std::byte> out) const override {
     try {
       file_->read(start_ + offset, out);
+      file_->refuse_if_changed();
     } catch (const Error& error) {
       fail("{} (reading tensor {})", error.what(), name());
     }

@@ -5,14 +5,15 @@
 #include <cstdio>
 #include <functional>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <system_error>
 #include <vector>
 
 #include "base/fail.h"
 #include "base/log.h"
-#include "cli/bench_runs.h"
+#include "base/system.h"
+#include "cli/bench_limits.h"
+#include "cli/bench_report.h"
 #include "cli/commands.h"
 #include "cli/engine_flags.h"
 #include "cli/progress_bar.h"
@@ -22,103 +23,127 @@ namespace sluice {
 namespace {
 
 constexpr int kMostTokens = 1 << 24;
+constexpr int kKernelLoadingTokens = 512;
 
 struct BenchOptions {
   std::string model = "synthetic:slice";
-  int prompt_tokens = 8192;
-  int context_tokens = 4096;
+  std::vector<std::string> tests{"prefill", "decode", "turn"};
+  std::vector<int> prompt_tokens{8192};
+  std::vector<int> context_tokens{4096};
   int new_tokens = 512;
+  std::vector<int> turn_tokens{256};
   std::vector<int> streams{1};
+  int history_tokens = 100'000;
   int repeats = 3;
   bool json = false;
   EngineOptions engine;
+
+  bool has(const std::string& test) const { return std::ranges::find(tests, test) != tests.end(); }
+  int stream_tokens() const { return std::ranges::max(context_tokens) + kWarmUpTokens + new_tokens; }
+  int window() const {
+    return std::max({has("prefill") || has("beside") ? std::ranges::max(prompt_tokens) + 1 : 0,
+                     has("decode") || has("beside") ? stream_tokens() : 0,
+                     has("turn") ? std::ranges::max(context_tokens) + std::ranges::max(turn_tokens) + 1 : 0,
+                     has("agents") ? BenchRuns::agent_window(history_tokens) : 0});
+  }
 };
 
-struct Result {
-  std::string test;
-  int streams;
-  int prompt_tokens;
-  int new_tokens;
-  std::vector<double> rates;  // ascending
+class Bench {
+ public:
+  Bench(const BenchOptions& options, BenchRuns& runs, const BenchLimits& limits, BenchReport& report)
+      : options_(options), runs_(runs), limits_(limits), report_(report) {}
 
-  double median() const { return (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2; }
-};
-
-std::vector<Result> measure(Generator& generator, const GenerationDefaults& defaults, const BenchOptions& options) {
-  const auto repeated = [&](const std::function<double(const SamplingParams&)>& run) {
-    std::vector<double> rates(options.repeats);
-    uint64_t seed = 0;
-    for (double& rate : rates) {
-      rate = run({defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, seed += kMaxSequences});
+  void run(const std::string& test) {
+    if (test == "agents") {
+      log_info("replaying agents");
+      report_.agent_turns = runs_.agents(options_.history_tokens);
     }
-    std::ranges::sort(rates);
-    return rates;
-  };
-  std::vector<Result> results;
-  log_info("timing prefill");
-  time_prefill(generator, {}, std::min(options.prompt_tokens, 4096));  // loads the kernels
-  results.push_back({"prefill", 1, options.prompt_tokens, 1, repeated([&](const SamplingParams& sampling) {
-                       return time_prefill(generator, sampling, options.prompt_tokens);
-                     })});
-  for (const int streams : options.streams) {
-    log_info(fmt::format("timing decode, {} at once", streams));
-    results.push_back(
-        {"decode", streams, options.context_tokens, options.new_tokens, repeated([&](const SamplingParams& sampling) {
-           return time_decode(generator, sampling, {streams, options.context_tokens, options.new_tokens});
-         })});
+    for (const int prompt : options_.prompt_tokens) {
+      if (test == "prefill") prefill(prompt);
+      if (test == "beside") beside(prompt);
+    }
+    for (const int context : options_.context_tokens) {
+      for (const int streams : test == "decode" ? options_.streams : std::vector<int>()) decode(streams, context);
+      for (const int added : test == "turn" ? options_.turn_tokens : std::vector<int>()) turn(context, added);
+    }
   }
-  return results;
-}
 
-void print_table(const Checkpoint& checkpoint, const std::string& device, const std::vector<Result>& results) {
-  fmt::print("{} on {}, {}bf16 cache\n", checkpoint.name(), device,
-             checkpoint.has_random_weights() ? "random weights routed by their own router, " : "");
-  fmt::print("{:<8} {:>7} {:>7} {:>6} {:>10}  {}\n", "test", "streams", "prompt", "new", "tokens/s", "range");
-  for (const Result& result : results) {
-    fmt::print("{:<8} {:>7} {:>7} {:>6} {:>10.1f}  {:.1f} to {:.1f}\n", result.test, result.streams,
-               result.prompt_tokens, result.new_tokens, result.median(), result.rates.front(), result.rates.back());
+ private:
+  // `run` sets the timing.
+  BenchResult& repeat(const BenchResult& blank, const std::function<void(BenchResult&)>& run) {
+    log_info(fmt::format("timing {}: {} at once, {} tokens and {} new", blank.test, blank.streams, blank.prompt_tokens,
+                         blank.new_tokens));
+    std::vector<BenchResult> results(options_.repeats, blank);
+    std::ranges::for_each(results, run);
+    std::ranges::sort(results, {}, [](const BenchResult& result) { return result.timing.rate(); });
+    BenchResult& middle = report_.results.emplace_back(results[results.size() / 2]);
+    for (const BenchResult& result : results) middle.rates.push_back(result.timing.rate());
+    return middle;
   }
-}
 
-void print_json(const Checkpoint& checkpoint, const std::string& device, const std::vector<Result>& results) {
-  nlohmann::ordered_json report{{"model", checkpoint.name()},
-                                {"device", device},
-                                {"random_weights", checkpoint.has_random_weights()},
-                                {"routing", "model"},
-                                {"kv_cache_dtype", "bf16"}};
-  for (const Result& result : results) {
-    report["results"].push_back({{"test", result.test},
-                                 {"streams", result.streams},
-                                 {"prompt_tokens", result.prompt_tokens},
-                                 {"new_tokens", result.new_tokens},
-                                 {"tokens_per_second", result.median()},
-                                 {"runs", result.rates}});
+  void prefill(int prompt) {
+    BenchResult& result =
+        repeat({"prefill", 1, prompt, 1}, [&](BenchResult& run) { run.timing = runs_.prefill(prompt); });
+    result.least_seconds = limits_.prefill_seconds(result.timing, prompt);
   }
-  fmt::print("{}\n", report.dump(2, ' ', false, nlohmann::json::error_handler_t::replace));
-}
+
+  void turn(int context, int added) {
+    BenchResult& result =
+        repeat({"turn", 1, context, added}, [&](BenchResult& run) { run.timing = runs_.turn(context, added); });
+    result.least_seconds = limits_.prefill_seconds(result.timing, context + added);
+  }
+
+  void decode(int streams, int context) {
+    BenchResult& result = repeat({"decode", streams, context, options_.new_tokens}, [&](BenchResult& run) {
+      run.timing = runs_.decode(streams, context, options_.new_tokens);
+    });
+    result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
+  }
+
+  void beside(int prompt) {
+    repeat({"beside", 2, prompt, 1}, [&](BenchResult& run) {
+      run.shared = runs_.prefill_beside_stream(prompt, options_.context_tokens.front(), options_.new_tokens);
+      run.timing = run.shared->prompt;
+    });
+  }
+
+  const BenchOptions& options_;
+  BenchRuns& runs_;
+  const BenchLimits& limits_;
+  BenchReport& report_;
+};
 
 void bench(BenchOptions options) {
   catch_stop_signals();
-  const int most_streams = std::ranges::max(options.streams);
+  const int most_streams =
+      std::max(options.has("decode") ? std::ranges::max(options.streams) : 1, options.has("beside") ? 2 : 1);
   if (most_streams > options.engine.max_num_seqs) {
-    throw CLI::ValidationError(fmt::format("--streams {0} needs --max-num-seqs {0} or more", most_streams));
+    throw CLI::ValidationError(fmt::format("{0} streams need --max-num-seqs {0} or more", most_streams));
   }
-  const int stream_tokens = options.context_tokens + kWarmUpTokens + options.new_tokens;
-  const auto require_window = [longest = std::max(options.prompt_tokens + 1, stream_tokens)](int window) {
+  const auto require_window = [longest = options.window()](int window) {
     if (longest > window) fail("the benchmark needs a window of {} tokens, and the window is {}", longest, window);
   };
   const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(options.model);
   require_window(options.engine.max_model_len.value_or(checkpoint->config().max_positions));  // before the long load
+  options.engine.forced_picks = checkpoint->has_random_weights();
+  const Ceilings ceilings = measure_ceilings(options.engine);
+
   ProgressBar bar("loading weights");
   const std::unique_ptr<Generator> generator = start_engine(*checkpoint, options.engine, bar.callback());
   require_window(generator->window());
   // A stream left waiting would start only when another had filled the whole window.
-  if (const int room = generator->concurrency(stream_tokens); most_streams > room) {
-    fail("the cache holds {} streams of {} tokens, not {}; lower --streams or --context-tokens", room, stream_tokens,
-         most_streams);
+  if (const int room = generator->concurrency(options.stream_tokens()); options.has("decode") && most_streams > room) {
+    fail("the cache holds {} streams of {} tokens, not {}; lower --streams or --context-tokens", room,
+         options.stream_tokens(), most_streams);
   }
-  const std::vector<Result> results = measure(*generator, checkpoint->generation_defaults(), options);
-  (options.json ? print_json : print_table)(*checkpoint, generator->device(), results);
+
+  BenchReport report{checkpoint->name(), generator->device(), checkpoint->has_random_weights(),
+                     std::string(name_of(options.engine.cache_format)), ceilings};
+  BenchRuns runs(*generator, *checkpoint, options.engine.forced_picks, options.engine.threads.value_or(usable_cores()));
+  const BenchLimits limits(*checkpoint, options.engine.cache_format, ceilings);
+  runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));
+  for (const std::string& test : options.tests) Bench(options, runs, limits, report).run(test);
+  (options.json ? print_json : print_table)(report);
   if (std::fflush(stdout) != 0) fail("cannot write the results: {}", std::generic_category().message(errno));
 }
 
@@ -126,18 +151,29 @@ void bench(BenchOptions options) {
 
 void add_bench_command(CLI::App& app) {
   const auto options = std::make_shared<BenchOptions>();
-  CLI::App& command = *app.add_subcommand("bench", "Measure prefill and decode speed");
+  CLI::App& command = *app.add_subcommand("bench", "Measure speed, beside the machine's limits");
   const auto add_count = [&](const char* flag, auto& value, const char* help, int most) {
     return command.add_option(flag, value, help)->transform(whole_number(1, most))->type_name("N");
   };
+  const auto as_list = [](CLI::Option* option) { option->delimiter(',')->allow_extra_args(false); };
   command.add_option("MODEL", options->model, "As for serve (default: synthetic:slice)")->type_name("");
-  add_count("--prompt-tokens", options->prompt_tokens, "Length of the timed prompt (default: 8192)", kMostTokens);
-  add_count("--context-tokens", options->context_tokens, "Prompt before the timed reply (default: 4096)", kMostTokens);
+  as_list(command.add_option("--tests", options->tests, "A list (default: prefill,decode,turn)")
+              ->check(CLI::IsMember({"prefill", "decode", "turn", "beside", "agents"}))
+              ->type_name("TEST"));
+  as_list(add_count("--prompt-tokens", options->prompt_tokens, "Lengths of the timed prompts (default: 8192)",
+                    kMostTokens));
+  as_list(add_count("--context-tokens", options->context_tokens,
+                    "Tokens before a reply or a turn; a list (default: 4096)", kMostTokens));
   add_count("--new-tokens", options->new_tokens, "Timed reply tokens in each stream (default: 512)", kMostTokens);
-  add_count("--streams", options->streams, "Replies at once; a list, such as 1,8,32 (default: 1)", kMaxSequences)
-      ->delimiter(',')
-      ->allow_extra_args(false);
+  as_list(add_count("--turn-tokens", options->turn_tokens, "New tokens in a turn; a list (default: 256)", kMostTokens));
+  as_list(
+      add_count("--streams", options->streams, "Replies at once; a list, such as 1,8,32 (default: 1)", kMaxSequences));
+  add_count("--history-tokens", options->history_tokens, "The main agent's first prompt (default: 100000)",
+            kMostTokens);
   add_count("--repeats", options->repeats, "Runs of each test, whose median is given (default: 3)", 1000);
+  add_count("--gpu-experts", options->engine.gpu_expert_percent,
+            "Keep this percentage of the experts on the GPU, and only the rest in host memory", 100);
+  command.add_flag("--portable-kernels", options->engine.portable_kernels, "Use the kernels that any GPU can run");
   command.add_flag("--json", options->json, "Print the results as JSON");
   add_engine_flags(command, options->engine);
   command.callback([options] { bench(*options); });

@@ -1,104 +1,256 @@
 #include "cli/bench_runs.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <condition_variable>
-#include <memory>
+#include <functional>
 #include <mutex>
+#include <numeric>
 #include <optional>
-#include <vector>
+#include <set>
 
 #include "base/fail.h"
+#include "base/stopwatch.h"
 #include "cli/stop_signal.h"
+#include "experts/synthetic_routing.h"
 
 namespace sluice {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-GenerationRequest random_request(const Generator& generator, SamplingParams sampling, int prompt_tokens, int stream) {
-  sampling.seed += stream;
-  GenerationRequest request{.sampling = sampling, .max_tokens = generator.window()};
-  const uint64_t key = mix64(sampling.seed + 1);
-  for (int index = 0; index < prompt_tokens; ++index) {
-    request.prompt.push_back(static_cast<TokenId>(mix64(key + index) % generator.vocabulary()));
-  }
-  return request;
-}
-
-// Notes when each stream's tokens arrive, until all have had `enough` since the last one warmed up.
-class Arrivals {
- public:
-  Arrivals(int streams, int warm_up, int enough) : counts_(streams), warm_up_(warm_up), enough_(enough) {}
-
-  void note(int stream, const GenerationUpdate& update) {
-    const Clock::time_point now = Clock::now();
-    const std::lock_guard lock(mutex_);
-    if (end_ || failure_) return;
-    counts_[stream] += static_cast<int>(update.tokens.size());
-    if (start_) {
-      timed_ += static_cast<int64_t>(update.tokens.size());
-    } else if (std::ranges::min(counts_) >= warm_up_) {
-      start_ = now;
-    }
-    if (start_ && timed_ >= int64_t{enough_} * static_cast<int64_t>(counts_.size())) {
-      end_ = now;
-    } else if (update.finish) {
-      failure_ =
-          update.error.empty() ? "a stream filled the window while others began; raise --max-model-len" : update.error;
-    }
-    if (end_ || failure_) done_.notify_one();
-  }
-
-  struct Timing {
-    Clock::time_point start, end;
-    int64_t tokens;
-  };
-
-  Timing wait() {
-    std::unique_lock lock(mutex_);
-    while (!done_.wait_for(lock, std::chrono::milliseconds(100), [&] { return end_ || failure_; })) throw_if_stopped();
-    if (failure_) fail("the benchmark failed: {}", *failure_);
-    return {*start_, *end_, timed_};
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable done_;
-  std::vector<int> counts_;
-  int warm_up_;
-  int enough_;
-  int64_t timed_ = 0;
-  std::optional<Clock::time_point> start_, end_;
-  std::optional<std::string> failure_;
-};
-
-double rate(int64_t tokens, Clock::duration time) {
-  return static_cast<double>(tokens) / std::chrono::duration<double>(time).count();
-}
+constexpr int kSubAgents = 3;
+constexpr int kSubAgentTurns = 2;
+constexpr int kPreambleTokens = 4096;  // the sub-agents' system prompt and tools
+constexpr int kTurnTokens = 512;       // a reply and the tool result that follows it
+constexpr int kAgentReplyTokens = 64;
+// How far a stream may run beyond its timed tokens, while others start, before its picks repeat.
+constexpr int kSparePositions = 2048;
 
 }  // namespace
 
-double time_prefill(Generator& generator, const SamplingParams& sampling, int prompt_tokens) {
-  GenerationRequest request = random_request(generator, sampling, prompt_tokens, 0);
-  request.max_tokens = 1;
-  const auto arrivals = std::make_shared<Arrivals>(1, 1, 0);
-  const Clock::time_point submitted = Clock::now();
-  generator.submit(std::move(request), [arrivals](const GenerationUpdate& update) { arrivals->note(0, update); });
-  return rate(prompt_tokens, arrivals->wait().end - submitted);
+struct BenchRuns::Conversation {
+  uint64_t seed = 0;
+  std::vector<TokenId> tokens;
+  std::shared_ptr<const ForcedPicks> picks;
+};
+
+// When each stream's tokens came. Destroying it cancels them.
+class BenchRuns::Arrivals {
+ public:
+  struct Stream {
+    std::vector<double> times;  // in seconds since this was made
+    int cached_tokens = 0;
+    bool ended = false;
+  };
+  using Streams = std::vector<Stream>;
+  struct Moment {
+    Streams streams;
+    double time = 0;
+    EngineStats stats;
+  };
+
+  Arrivals(Generator& generator, int streams) : generator_(generator), state_(std::make_shared<State>()) {
+    state_->streams.resize(streams);
+  }
+  ~Arrivals() {
+    {
+      const std::lock_guard lock(state_->mutex);
+      state_->awaited = nullptr;
+    }
+    for (const RequestId id : requests_) generator_.cancel(id);
+  }
+  Arrivals(const Arrivals&) = delete;
+  Arrivals& operator=(const Arrivals&) = delete;
+
+  void submit(GenerationRequest request, int index) {
+    requests_.push_back(generator_.submit(std::move(request), [state = state_, index](const GenerationUpdate& update) {
+      const std::lock_guard lock(state->mutex);
+      Stream& stream = state->streams[index];
+      stream.times.insert(stream.times.end(), update.tokens.size(), state->watch.seconds());
+      stream.cached_tokens += update.cached_tokens;
+      stream.ended = update.finish.has_value();
+      if (!update.error.empty()) state->failure = update.error;
+      if (state->failure || stream.ended || (state->awaited && state->awaited(state->streams)))
+        state->wake.notify_one();
+    }));
+  }
+
+  double now() const { return state_->watch.seconds(); }
+
+  // `ready` is looked at on the engine's thread, so that this one takes no core until it holds.
+  Moment await(const std::function<bool(const Streams&)>& ready) {
+    std::unique_lock lock(state_->mutex);
+    state_->awaited = ready;
+    const auto over = [&] {
+      return state_->failure || ready(state_->streams) || std::ranges::all_of(state_->streams, &Stream::ended);
+    };
+    while (!state_->wake.wait_for(lock, std::chrono::milliseconds(100), over)) throw_if_stopped();
+    state_->awaited = nullptr;
+    if (state_->failure) fail("the benchmark failed: {}", *state_->failure);
+    if (!ready(state_->streams)) fail("a stream filled the window while others began; raise --max-model-len");
+    Moment moment{state_->streams};
+    for (const Stream& stream : moment.streams) {
+      if (!stream.times.empty()) moment.time = std::max(moment.time, stream.times.back());
+    }
+    lock.unlock();
+    moment.stats = generator_.stats();
+    return moment;
+  }
+
+  Moment await_tokens(size_t each) {
+    return await([each](const Streams& streams) {
+      return std::ranges::all_of(streams, [each](const Stream& stream) { return stream.times.size() >= each; });
+    });
+  }
+
+  static int64_t count(const Streams& streams) {
+    return std::accumulate(streams.begin(), streams.end(), int64_t{0},
+                           [](int64_t sum, const Stream& stream) { return sum + std::ssize(stream.times); });
+  }
+
+ private:
+  struct State {
+    Stopwatch watch;
+    std::mutex mutex;
+    std::condition_variable wake;
+    Streams streams;
+    std::function<bool(const Streams&)> awaited;
+    std::optional<std::string> failure;
+  };
+
+  Generator& generator_;
+  std::shared_ptr<State> state_;
+  std::vector<RequestId> requests_;
+};
+
+BenchRuns::BenchRuns(Generator& generator, const Checkpoint& checkpoint, bool synthetic_routing, int threads)
+    : generator_(generator), checkpoint_(checkpoint), synthetic_routing_(synthetic_routing), pool_(threads) {}
+
+BenchRuns::Conversation BenchRuns::converse(int positions) {
+  Conversation conversation{.seed = ++conversations_, .tokens = std::vector<TokenId>(positions)};
+  uint64_t key = mix64(conversation.seed);
+  for (TokenId& token : conversation.tokens) token = static_cast<TokenId>(mix64(++key) % generator_.vocabulary());
+  if (synthetic_routing_) {
+    const ModelConfig& config = checkpoint_.config();
+    conversation.picks = std::make_shared<ForcedPicks>(
+        synthetic_routing({static_cast<int>(config.layers.size()), config.experts, config.experts_per_token}, positions,
+                          conversation.seed, pool_));
+  }
+  return conversation;
 }
 
-double time_decode(Generator& generator, const SamplingParams& sampling, const DecodeRun& run) {
-  const auto arrivals = std::make_shared<Arrivals>(run.streams, kWarmUpTokens, run.timed_tokens);
-  std::vector<RequestId> requests(run.streams);
-  for (int stream = 0; stream < run.streams; ++stream) {
-    requests[stream] =
-        generator.submit(random_request(generator, sampling, run.context_tokens, stream),
-                         [arrivals, stream](const GenerationUpdate& update) { arrivals->note(stream, update); });
+void BenchRuns::submit(const Conversation& conversation, int prompt_tokens, int max_tokens, Arrivals& arrivals,
+                       int stream) {
+  const GenerationDefaults& defaults = checkpoint_.generation_defaults();
+  arrivals.submit(
+      {.prompt = {conversation.tokens.begin(), conversation.tokens.begin() + prompt_tokens},
+       .sampling = {defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, conversation.seed},
+       .max_tokens = max_tokens,
+       .forced_picks = conversation.picks},
+      stream);
+}
+
+Timing BenchRuns::read(const Conversation& conversation, int prompt_tokens, int max_tokens) {
+  const EngineStats before = generator_.stats();
+  Arrivals arrivals(generator_, 1);
+  submit(conversation, prompt_tokens, max_tokens, arrivals, 0);
+  const Arrivals::Moment end = arrivals.await_tokens(max_tokens);
+  return {end.streams[0].times[0], prompt_tokens - end.streams[0].cached_tokens, before, end.stats};
+}
+
+Timing BenchRuns::prefill(int prompt_tokens) { return read(converse(prompt_tokens), prompt_tokens, 1); }
+
+Timing BenchRuns::turn(int cached_tokens, int new_tokens) {
+  const Conversation conversation = converse(cached_tokens + new_tokens);
+  const int reply_tokens = std::min(kWarmUpTokens, cached_tokens - 1);
+  if (reply_tokens > 0) read(conversation, cached_tokens - reply_tokens, reply_tokens);
+  read(conversation, cached_tokens, 1);  // as the server does with a reply, while it is idle
+  return read(conversation, cached_tokens + new_tokens, 1);
+}
+
+Timing BenchRuns::decode(int streams, int context_tokens, int timed_tokens) {
+  std::vector<Conversation> conversations(streams);
+  for (Conversation& conversation : conversations) {
+    conversation = converse(context_tokens + kWarmUpTokens + timed_tokens + (streams > 1 ? kSparePositions : 0));
   }
-  const Arrivals::Timing timing = arrivals->wait();
-  for (const RequestId id : requests) generator.cancel(id);
-  return rate(timing.tokens, timing.end - timing.start);
+  Arrivals arrivals(generator_, streams);
+  for (int stream = 0; stream < streams; ++stream) {
+    submit(conversations[stream], context_tokens, generator_.window(), arrivals, stream);
+  }
+  const Arrivals::Moment start = arrivals.await_tokens(kWarmUpTokens);
+  const int64_t first = Arrivals::count(start.streams);
+  const Arrivals::Moment end = arrivals.await([&](const Arrivals::Streams& now) {
+    const bool ended = std::ranges::any_of(now, &Arrivals::Stream::ended);
+    return Arrivals::count(now) >= first + (ended ? 1 : int64_t{streams} * timed_tokens);
+  });
+  Timing timing{end.time - start.time, Arrivals::count(end.streams) - first, start.stats, end.stats};
+  if (!synthetic_routing_) return timing;
+
+  const int layers = static_cast<int>(checkpoint_.config().layers.size());
+  for (int layer = 0; layer < layers; ++layer) {
+    std::set<uint16_t> experts;
+    for (const Conversation& conversation : conversations) {
+      for (const uint16_t expert : conversation.picks->at(context_tokens, layer)) experts.insert(expert);
+    }
+    timing.distinct_picks += static_cast<double>(experts.size()) / layers;
+  }
+  return timing;
+}
+
+SharedTiming BenchRuns::prefill_beside_stream(int prompt_tokens, int context_tokens, int timed_tokens) {
+  const Conversation running = converse(context_tokens + kWarmUpTokens + timed_tokens + kSparePositions);
+  const Conversation arriving = converse(prompt_tokens);
+  Arrivals arrivals(generator_, 2);
+  submit(running, context_tokens, generator_.window(), arrivals, 0);
+  const size_t tokens_alone = kWarmUpTokens + timed_tokens;
+  const Arrivals::Moment start =
+      arrivals.await([&](const Arrivals::Streams& streams) { return streams[0].times.size() >= tokens_alone; });
+  const double submitted = arrivals.now();
+  submit(arriving, prompt_tokens, 1, arrivals, 1);
+  const Arrivals::Moment end = arrivals.await([](const Arrivals::Streams& streams) { return streams[1].ended; });
+  if (end.streams[0].ended) fail("the stream filled the window while the prompt was read; raise --max-model-len");
+
+  const std::vector<double>& times = end.streams[0].times;
+  const double answered = end.streams[1].times.front();
+  SharedTiming timing{.prompt = {answered - submitted, prompt_tokens, start.stats, end.stats},
+                      .stream_rate_alone = timed_tokens / (times[tokens_alone - 1] - times[kWarmUpTokens - 1]),
+                      .longest_gap = answered - times.back()};
+  for (size_t index = tokens_alone; index < times.size(); ++index) {
+    if (times[index] < submitted || times[index - 1] > answered) continue;
+    timing.stream_rate += 1 / timing.prompt.seconds;
+    timing.longest_gap = std::max(timing.longest_gap, times[index] - times[index - 1]);
+  }
+  return timing;
+}
+
+int BenchRuns::agent_window(int history_tokens) {
+  return std::max(history_tokens, kPreambleTokens) + 3 * kTurnTokens + kAgentReplyTokens;
+}
+
+std::vector<AgentTurn> BenchRuns::agents(int history_tokens) {
+  const Conversation main = converse(agent_window(history_tokens));
+  std::array<Conversation, kSubAgents> helpers;
+  for (Conversation& helper : helpers) {
+    helper = converse(agent_window(0));
+    std::copy_n(helpers[0].tokens.begin(), &helper == helpers.data() ? 0 : kPreambleTokens, helper.tokens.begin());
+  }
+
+  std::vector<AgentTurn> turns;
+  const auto take_turns = [&](std::span<const Conversation> speakers, int first_agent, int prompt_tokens) {
+    const int count = static_cast<int>(speakers.size());
+    Arrivals arrivals(generator_, count);
+    for (int index = 0; index < count; ++index)
+      submit(speakers[index], prompt_tokens, kAgentReplyTokens, arrivals, index);
+    for (const Arrivals::Stream& stream : arrivals.await_tokens(kAgentReplyTokens).streams) {
+      turns.push_back({first_agent++, prompt_tokens, stream.cached_tokens, stream.times.front()});
+    }
+  };
+  take_turns({&main, 1}, 0, history_tokens);
+  take_turns({&main, 1}, 0, history_tokens + kTurnTokens);
+  for (int turn = 1; turn <= kSubAgentTurns; ++turn) take_turns(helpers, 1, kPreambleTokens + turn * kTurnTokens);
+  take_turns({&main, 1}, 0, history_tokens + 2 * kTurnTokens);
+  take_turns({&main, 1}, 0, history_tokens + 3 * kTurnTokens);
+  return turns;
 }
 
 }  // namespace sluice

@@ -1,23 +1,75 @@
 #pragma once
 
-// Timed requests, through the same Generator that the server uses. Prompts are random tokens.
+// Timed requests, through the same Generator that the server uses. Prompts are random tokens, and every run has its
+// own, so that none finds another's in the prefix cache.
 
+#include <memory>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "checkpoint/checkpoint.h"
 #include "engine/generator.h"
 
 namespace sluice {
 
-// Tokens a second, from submitting the prompt to getting the first token of its reply.
-double time_prefill(Generator& generator, const SamplingParams& sampling, int prompt_tokens);
+// Enough for the expert cache to settle on a new conversation.
+inline constexpr int kWarmUpTokens = 128;
 
-struct DecodeRun {
-  int streams = 1;
-  int context_tokens = 0;
-  int timed_tokens = 0;  // for each stream
+// What the engine did in a timed span.
+struct Timing {
+  double seconds = 0;
+  int64_t tokens = 0;
+  EngineStats before;
+  EngineStats after;
+  double distinct_picks = 0;  // experts that a layer uses in a step, if that is known
+
+  double rate() const { return static_cast<double>(tokens) / seconds; }
 };
 
-inline constexpr int kWarmUpTokens = 16;
+struct SharedTiming {
+  Timing prompt;
+  double stream_rate = 0;  // while the prompt was read
+  double stream_rate_alone = 0;
+  double longest_gap = 0;  // in seconds
+};
 
-// Tokens a second over all the streams, timed from when every one of them has had kWarmUpTokens.
-double time_decode(Generator& generator, const SamplingParams& sampling, const DecodeRun& run);
+struct AgentTurn {
+  int agent = 0;  // 0 is the main one
+  int prompt_tokens = 0;
+  int cached_tokens = 0;
+  double first_token_seconds = 0;
+};
+
+class BenchRuns {
+ public:
+  // With `synthetic_routing`, the engine must have been started to take forced picks.
+  BenchRuns(Generator& generator, const Checkpoint& checkpoint, bool synthetic_routing, int threads);
+
+  // From submitting a prompt to getting the first token of its reply.
+  Timing prefill(int prompt_tokens);
+  // The same for new tokens after cached ones, the last of which were a reply.
+  Timing turn(int cached_tokens, int new_tokens);
+  // Over all the streams, from when each has had kWarmUpTokens.
+  Timing decode(int streams, int context_tokens, int timed_tokens);
+  // A prompt that arrives while one stream is running.
+  SharedTiming prefill_beside_stream(int prompt_tokens, int context_tokens, int timed_tokens);
+  // An agent with a long history takes a turn, waits for three sub-agents that share a preamble, and takes two more.
+  std::vector<AgentTurn> agents(int history_tokens);
+  static int agent_window(int history_tokens);
+
+ private:
+  struct Conversation;
+  class Arrivals;
+
+  Conversation converse(int positions);
+  void submit(const Conversation& conversation, int prompt_tokens, int max_tokens, Arrivals& arrivals, int stream);
+  Timing read(const Conversation& conversation, int prompt_tokens, int max_tokens);
+
+  Generator& generator_;
+  const Checkpoint& checkpoint_;
+  bool synthetic_routing_;
+  ThreadPool pool_;
+  uint64_t conversations_ = 0;
+};
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cmath>
 #include <map>
 
 namespace sluice {
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int kMaxWindow = 1 << 24;
 constexpr int kMaxThreads = 1024;
+constexpr double kMaxSizeBytes = 0x1p50;
 
 CacheFormat cache_format_named(const std::string& name) {
   for (const CacheFormat format : kCacheFormats) {
@@ -37,6 +39,25 @@ CLI::Validator whole_number(int least, int most) {
   return {check, ""};
 }
 
+CLI::Validator byte_size() {
+  const auto check = [](std::string& text) -> std::string {
+    double amount = 0;
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data(), end, amount, std::chars_format::fixed);
+    std::string unit = CLI::detail::to_lower(CLI::detail::trim_copy(std::string(parsed.ptr, end)));
+    const size_t prefix = unit.empty() ? std::string::npos : std::string_view("kmgt").find(unit.front());
+    unit.erase(0, 1);
+    const double bytes = amount * std::pow(unit == "b" ? 1000 : 1024, prefix + 1);
+    if (parsed.ec != std::errc() || prefix == std::string::npos || !(unit.empty() || unit == "b" || unit == "ib") ||
+        !(bytes >= 1 && bytes <= kMaxSizeBytes)) {
+      return fmt::format("expected a size above 0 and up to 1024T, with a unit, such as 80G or 512MiB, not '{}'", text);
+    }
+    text = std::to_string(static_cast<uint64_t>(bytes));
+    return {};
+  };
+  return {check, ""};
+}
+
 void add_engine_flags(CLI::App& command, EngineOptions& options) {
   static const std::map<std::string, DeviceChoice> kDevices = {
       {"auto", DeviceChoice::kAuto}, {"cpu", DeviceChoice::kCpu}, {"cuda", DeviceChoice::kCuda}};
@@ -57,11 +78,17 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
           "How the cache is stored: bf16 (the default), fp8 or nvfp4")
       ->type_name("TYPE");
 
+  command.add_option("--gpu-memory", options.gpu_memory, "Most GPU memory to use, such as 80G (default: what is free)")
+      ->transform(byte_size())
+      ->type_name("SIZE");
+  command.add_option("--host-memory", options.host_memory, "Most host memory to use (default: most of what is free)")
+      ->transform(byte_size())
+      ->type_name("SIZE");
+
   const auto add_count = [&command](const std::string& flag, auto& target, int least, int most,
                                     const std::string& help) {
-    command
-        .add_option_function<int>(
-            flag, [&target](int value) { target = value; }, help)
+    command.add_option_function<int>(
+               flag, [&target](int value) { target = value; }, help)
         ->transform(whole_number(least, most))
         ->type_name("N");
   };
@@ -69,8 +96,9 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
             "Most tokens in a prompt and its reply (default: as many as fit)");
   add_count("--max-num-seqs", options.max_num_seqs, 1, kMaxSequences,
             fmt::format("Most requests that run at once (default: {})", options.max_num_seqs));
-  add_count("--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens,
-            "Most prompt tokens in one step (default: 8192 on a GPU, 512 on the CPU)");
+  add_count(
+      "--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens,
+      "Most prompt tokens in one pass (default: 8192 on a GPU, 512 on the CPU; 4 times that if experts are fetched)");
   add_count("--threads", options.threads, 1, kMaxThreads, "CPU threads (default: every usable core)");
 }
 

@@ -12,6 +12,9 @@
 namespace sluice {
 namespace {
 
+// Above the GPU's own wait for the host, whose error says more.
+constexpr std::chrono::seconds kPatience{120};
+
 void require(bool holds, const char* field, const std::string& rule) {
   if (!holds) throw InvalidInput(field, fmt::format("{} {}", field, rule));
 }
@@ -19,7 +22,11 @@ void require(bool holds, const char* field, const std::string& rule) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model)
-    : backend_(std::move(backend)), model_(std::move(model)), scheduler_(*model_), thread_([this] { run(); }) {}
+    : backend_(std::move(backend)),
+      model_(std::move(model)),
+      scheduler_(*model_),
+      watchdog_([this] { return model_->pulse() + turns_; }, kPatience),
+      thread_([this] { run(); }) {}
 
 Engine::~Engine() {
   {
@@ -59,7 +66,7 @@ RequestId Engine::submit(GenerationRequest request, Listener listener) {
                          request.prompt.size(), divergence->at, divergence->earlier_size));
   }
   const RequestId id = ++last_id_;
-  Sequence sequence(id, std::move(request), std::move(listener));
+  Sequence sequence(id, std::move(request), watchdog_.guard(std::move(listener)));
   const std::lock_guard lock(mutex_);
   arrivals_.push_back(std::move(sequence));
   wake_.notify_one();
@@ -79,22 +86,27 @@ int Engine::concurrency(int tokens) const {
 }
 
 EngineStats Engine::stats() const {
+  const ExpertCounters experts = model_->expert_counters();
   const std::lock_guard lock(mutex_);
   EngineStats stats = stats_;
+  stats.experts = experts;
   stats.waiting += static_cast<int>(arrivals_.size());
   return stats;
 }
 
 std::optional<std::string> Engine::fault() const {
   const std::lock_guard lock(mutex_);
-  return fault_;
+  return fault_ ? fault_ : watchdog_.fault();
 }
 
 bool Engine::collect() {
   std::unique_lock lock(mutex_);
   stats_ = scheduler_.stats();
-  const bool has_work = !fault_ && !scheduler_.idle();
+  const bool has_work = !fault_ && !watchdog_.fault() && !scheduler_.idle();
+  watchdog_.set_busy(has_work);
   wake_.wait(lock, [&] { return has_work || stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
+  watchdog_.set_busy(true);
+  ++turns_;
   std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
   const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
   stats_.waiting += static_cast<int>(arrivals.size());

@@ -9,6 +9,7 @@
 
 #include "engine/recent_prompts.h"
 #include "engine/scheduler.h"
+#include "engine/watchdog.h"
 
 namespace sluice {
 
@@ -38,6 +39,8 @@ class Engine final : public Generator {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
   Scheduler scheduler_;
+  std::atomic<uint64_t> turns_ = 0;
+  Watchdog watchdog_;
   RecentPrompts recent_prompts_;
   std::atomic<RequestId> last_id_ = 0;
 

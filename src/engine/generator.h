@@ -4,10 +4,13 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/expert_counters.h"
+#include "base/forced_picks.h"
 #include "base/numeric.h"
 #include "base/token_constraint.h"
 
@@ -49,8 +52,9 @@ struct GenerationRequest {
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
   Steering steering;
-  int priority = 0;        // the lower runs first, and may pause the higher
-  std::string cache_salt;  // only requests with the same one share cached pages
+  int priority = 0;                                 // the lower runs first, and may pause the higher
+  std::string cache_salt;                           // only requests with the same one share cached pages
+  std::shared_ptr<const ForcedPicks> forced_picks;  // only for an engine that was started to take them
 };
 
 // Log-probabilities are the model's own, before steering, temperature and filters. The likeliest token has rank 1.
@@ -84,8 +88,9 @@ struct EngineStats {
   int64_t preemptions = 0;
   int64_t prefix_cache_queries = 0;  // prompt tokens
   int64_t prefix_cache_hits = 0;     // those of them that were not computed for their request
-  int64_t expert_hits = 0;           // reply rows' picks that were in the device's memory
-  int64_t expert_misses = 0;         // and those that were not
+  int64_t steps = 0;
+  double step_seconds = 0;
+  ExpertCounters experts;
 };
 
 using RequestId = uint64_t;
@@ -93,7 +98,7 @@ using RequestId = uint64_t;
 // Every method may be called from any thread.
 class Generator {
  public:
-  // Runs on the engine's thread, so it must return at once and must not throw. It may call cancel().
+  // Runs on one of the engine's threads, so it must return at once and must not throw. It may call cancel().
   using Listener = std::function<void(GenerationUpdate)>;
 
   virtual ~Generator() = default;

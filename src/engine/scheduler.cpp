@@ -36,7 +36,9 @@ EngineStats Scheduler::stats() const {
           .cache_usage = static_cast<double>(cache_.usage().held) / model_.limits().pages,
           .preemptions = roster_.pauses(),
           .prefix_cache_queries = prompt_tokens_,
-          .prefix_cache_hits = cached_tokens_};
+          .prefix_cache_hits = cached_tokens_,
+          .steps = counters_.steps,
+          .step_seconds = std::chrono::duration<double>(step_time_).count()};
 }
 
 void Scheduler::take_turn() {
@@ -49,7 +51,11 @@ void Scheduler::take_turn() {
   const Pacer::Duration middle = clock_();
   if (read && had_streams) pacer_.note_reading(middle - start);
   const bool stepped = (!read || pacer_.step_is_due()) && step_replies();
-  if (stepped) pacer_.note_step(clock_() - middle);
+  if (stepped) {
+    const Pacer::Duration time = clock_() - middle;
+    pacer_.note_step(time);
+    step_time_ += time;
+  }
   if (!read && !stepped) await_other_threads();
   retire();
 }
@@ -112,8 +118,7 @@ void Scheduler::begin_pass() {
 
 void Scheduler::run_layer() {
   const Pacer::Duration start = clock_();
-  const bool was_last = model_.advance_prompt(1);
-  model_.wait();
+  const bool was_last = model_.advance_prompt();
   ++counters_.prompt_layers;
   ++pass_.layers_run;
   pass_.slowest_layer = std::max(pass_.slowest_layer, clock_() - start);
@@ -170,6 +175,7 @@ void Scheduler::end_pass() {
 
 void Scheduler::abandon_pass() {
   ++counters_.abandoned_passes;
+  model_.abandon_prompt();
   end_pass();
 }
 

@@ -85,6 +85,7 @@ class Scheduler {
   PassPlanner planner_;
   Pacer pacer_;
   PromptPass pass_;
+  Pacer::Duration step_time_{};
   Counters counters_;
   int64_t prompt_tokens_ = 0;  // of requests whose prompts have been read
   int64_t cached_tokens_ = 0;

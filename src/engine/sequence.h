@@ -25,6 +25,7 @@ class Sequence {
   int size() const { return static_cast<int>(request_.prompt.size()); }
   int prompt_size() const { return prompt_size_; }
   int priority() const { return request_.priority; }
+  const ForcedPicks* forced_picks() const { return request_.forced_picks.get(); }
   bool finished() const { return finished_; }
 
   // Of the blocks that it shares through the prefix cache. It shares none if every prompt row is to be scored.

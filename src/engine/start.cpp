@@ -1,6 +1,7 @@
 #include "engine/start.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>
@@ -9,25 +10,73 @@
 #include "base/log.h"
 #include "base/system.h"
 #include "engine/engine.h"
-#include "memory/plan.h"
+#include "engine/open_backend.h"
+#include "memory/plan_report.h"
 
 namespace sluice {
 namespace {
 
-constexpr int kGpuPromptRows = 8192;
-constexpr int kCpuPromptRows = 512;
+constexpr int kGpuTileRows = 8192;
+constexpr int kCpuTileRows = 512;
+// A pass over experts that have to be fetched takes enough rows for their products to hide that.
+constexpr int kTilesInTieredPass = 4;
 // Scoring a prompt and catching up after an eviction go this many rows at a time, however few sequences are allowed.
 constexpr int kFewestReplyRows = 32;
 
-std::unique_ptr<Backend> open_backend(DeviceChoice choice, int threads) {
-  if (choice == DeviceChoice::kCpu) return open_cpu_backend(threads);
-  try {
-    return open_cuda_backend();
-  } catch (const Error& error) {
-    if (choice == DeviceChoice::kCuda) throw;
-    log_info(fmt::format("using the CPU ({})", error.what()));
-    return open_cpu_backend(threads);
+// The engine's thread and the one that moves experts each keep a core busy during a step.
+constexpr int kThreadsBesideMisses = 2;
+
+// Scratch is sized for the longest window that could be chosen; the one that fits needs no more.
+ModelLimits first_limits(const ModelConfig& config, const EngineOptions& options, bool gpu, bool tiered) {
+  const int tile_rows = gpu ? kGpuTileRows : kCpuTileRows;
+  return {.prompt_rows = options.max_num_batched_tokens.value_or(tile_rows * (tiered ? kTilesInTieredPass : 1)),
+          .reply_rows = std::max(options.max_num_seqs, kFewestReplyRows),
+          .sequences = options.max_num_seqs,
+          .window = std::min(options.max_model_len.value_or(config.max_positions), config.max_positions),
+          .candidates = std::min(options.tokens_with_text.value_or(config.vocabulary), config.vocabulary),
+          .cache_format = options.cache_format,
+          .tile_rows = tile_rows,
+          .tiers = tiered ? std::optional(ExpertTiers{.device_slots = gpu ? 1 : 0}) : std::nullopt,
+          .forced_picks = options.forced_picks};
+}
+
+MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const EngineOptions& options) {
+  const ModelConfig& config = checkpoint.config();
+  const Device& device = backend.device();
+  const ExpertLayout experts = expert_layout(checkpoint);
+  const auto scratch_bytes = [&](bool tiered) {
+    return Model::scratch_bytes(backend, checkpoint, first_limits(config, options, device.is_gpu(), tiered));
+  };
+  MemoryNeeds needs{.gpu = device.is_gpu() ? device.name() : "",
+                    .gpu_memory = {device.free_bytes(), options.gpu_memory},
+                    .host_memory = {available_host_memory(), options.host_memory},
+                    .dense_bytes = Weights::dense_bytes(checkpoint),
+                    .expert_bytes = experts.bytes(),
+                    .slot_bytes = experts.slot_bytes(),
+                    .experts = experts.count(),
+                    .layer_experts = experts.experts,
+                    .resident_scratch_bytes = scratch_bytes(false),
+                    .tiered_scratch_bytes = scratch_bytes(experts.count() > 0),
+                    .page_bytes = Model::page_layout(config, options.cache_format).bytes(),
+                    .longest_window = config.max_positions,
+                    .window = options.max_model_len,
+                    .sequences = options.max_num_seqs};
+  if (options.gpu_expert_percent) needs.gpu_experts = needs.experts * *options.gpu_expert_percent / 100;
+  return needs;
+}
+
+std::string describe_default_windows(const ModelConfig& config, MemoryNeeds needs) {
+  needs.window.reset();
+  std::vector<std::string> windows;
+  for (const CacheFormat format : kCacheFormats) {
+    needs.page_bytes = Model::page_layout(config, format).bytes();
+    try {
+      windows.push_back(fmt::format("{} with {}", plan_memory(needs).window, name_of(format)));
+    } catch (const Error&) {
+      windows.push_back(fmt::format("none with {}", name_of(format)));
+    }
   }
+  return fmt::format("{}", fmt::join(windows, ", "));
 }
 
 }  // namespace
@@ -40,31 +89,26 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
   if (threads > cores) {
     log_warning(fmt::format("--threads {} is more than the usable cores ({}), which will be slow", threads, cores));
   }
-  std::unique_ptr<Backend> backend = open_backend(options.device, threads);
-  const Device& device = backend->device();
+  std::string why_not_gpu;
+  std::unique_ptr<Backend> backend = open_backend(options, threads, &why_not_gpu);
+  const bool gpu = backend->device().is_gpu();
+  if (!why_not_gpu.empty()) log_info(fmt::format("using the CPU ({})", why_not_gpu));
   log_info(fmt::format("device: {}", backend->description()));
+  if (options.gpu_memory && !gpu) log_warning("--gpu-memory has no effect on the CPU");
 
-  // Scratch is sized for the longest window that could be chosen; the one that fits needs no more.
-  ModelLimits limits{
-      .prompt_rows = options.max_num_batched_tokens.value_or(device.is_gpu() ? kGpuPromptRows : kCpuPromptRows),
-      .reply_rows = std::max(options.max_num_seqs, kFewestReplyRows),
-      .sequences = options.max_num_seqs,
-      .window = std::min(options.max_model_len.value_or(config.max_positions), config.max_positions),
-      .candidates = std::min(options.tokens_with_text.value_or(config.vocabulary), config.vocabulary),
-      .cache_format = options.cache_format};
-  const MemoryNeeds needs{.device = device.name(),
-                          .is_gpu = device.is_gpu(),
-                          .free_bytes = device.free_bytes(),
-                          .weight_bytes = Weights::bytes_needed(checkpoint),
-                          .scratch_bytes = Model::scratch_bytes(*backend, config, limits),
-                          .page_bytes = Model::page_layout(config, options.cache_format).bytes(),
-                          .longest_window = config.max_positions,
-                          .window = options.max_model_len,
-                          .sequences = options.max_num_seqs};
+  const MemoryNeeds needs = find_needs(*backend, checkpoint, options);
   const MemoryPlan plan = plan_memory(needs);
-  log_info(describe(needs, plan));
+  for (const std::string& line : describe(needs, plan, name_of(options.cache_format))) log_info(line);
+  log_info(fmt::format("window {} tokens; the default for each --kv-cache-dtype is {}", plan.window,
+                       describe_default_windows(config, needs)));
+
+  ModelLimits limits = first_limits(config, options, gpu, plan.tiers.has_value());
   limits.window = plan.window;
   limits.pages = plan.pages;
+  limits.host_pages = plan.host_pages;
+  limits.idle_pages = plan.idle_pages;
+  limits.tiers = plan.tiers;
+  limits.offload.threads = std::max(threads - kThreadsBesideMisses, 1);
 
   auto model = std::make_unique<Model>(*backend, checkpoint, limits, threads, progress);
   return std::make_unique<Engine>(std::move(backend), std::move(model));

@@ -19,10 +19,17 @@ struct EngineOptions {
   DeviceChoice device = DeviceChoice::kAuto;
   std::optional<int> max_model_len;           // default: the largest window that fits
   int max_num_seqs = 32;                      // 1 to kMaxSequences
-  std::optional<int> max_num_batched_tokens;  // 1 to kMaxBatchedTokens; default: 8,192 on a GPU and 512 on the CPU
+  std::optional<int> max_num_batched_tokens;  // 1 to kMaxBatchedTokens; the default depends on the device and the plan
   std::optional<int> threads;                 // default: every usable core
   std::optional<int> tokens_with_text;        // ids from here up are never sampled
   CacheFormat cache_format = CacheFormat::kBf16;
+  std::optional<uint64_t> gpu_memory;  // default: what is free
+  std::optional<uint64_t> host_memory;
+
+  // For benchmarks.
+  std::optional<int> gpu_expert_percent;
+  bool portable_kernels = false;
+  bool forced_picks = false;
 };
 
 // Chooses the device, logs the memory plan, loads the weights and starts the engine's thread. Destroying the result

@@ -27,7 +27,9 @@ struct Task {
   bool reading() const { return runnable() && computed < sequence.prompt_size(); }
   bool replying() const { return runnable() && !reading() && !needs_block(); }
   bool needs_block() const { return chain.size() * kBlockTokens < sequence.size(); }
-  TokenRun run(int first, int rows) const { return {sequence.tokens().subspan(first, rows), first, slot}; }
+  TokenRun run(int first, int rows) const {
+    return {sequence.tokens().subspan(first, rows), first, slot, sequence.forced_picks()};
+  }
 
   // The first position from `position` on that has to be run, given the rows that `rows_of` says a block has. The last
   // one always has, since the next token comes from it.

@@ -1,37 +1,71 @@
 #pragma once
 
+#include <chrono>
+#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "base/expert_counters.h"
+#include "experts/expert_layout.h"
+#include "experts/miss_split.h"
+#include "memory/expert_tiers.h"
 #include "ops/backend.h"
 
 namespace sluice {
 
-// Holds the routed experts, all in the device's memory. The kernels find them only through a slot table in that memory,
-// so recorded work stays valid wherever an expert is put.
+// Holds the routed experts, and computes each pick wherever its expert is, with the same bits. One thread calls it.
+// After a read, a copy or a wait has failed, every call that would give a result throws.
 class ExpertStore {
  public:
-  // `layers` has a shape for each layer with experts.
-  static uint64_t bytes_needed(std::span<const std::optional<ExpertShape>> layers, int experts);
-  ExpertStore(Backend& backend, std::span<const std::optional<ExpertShape>> layers, int experts);
+  virtual ~ExpertStore() = default;
 
-  // Where the loader writes an expert.
-  std::byte* place(int layer, int expert) const;
+  // Loading: make these reads, reserve the back end's scratch, and then start.
+  virtual std::vector<ExpertRead> first_reads() const = 0;
+  virtual void start() {}
 
-  // Queues the picked experts. The slots, count and shape in `args` are filled in here.
-  void run(int layer, ExpertMlpArgs args) const;
+  // These two queue a layer's work: the first as soon as the picks are made, the second at least one operation later.
+  // They fill in the slots, count and shape. For reply rows they may be recorded; for prompt rows they may wait.
+  virtual void announce(int /*layer*/, ExpertMlpArgs /*args*/) {}
+  virtual void run(int layer, ExpertMlpArgs args) = 0;
 
- private:
-  struct Layer {
-    ExpertShape shape;
-    Buffer memory = no_buffer();
-    DeviceArray<const std::byte*> slots;
-  };
+  // Around each reply step and each prompt pass. The device must be idle at the three ends.
+  virtual void begin_step(int /*rows*/) {}
+  virtual void end_step() {}
+  virtual void begin_pass(int /*rows*/) {}
+  virtual void end_prompt_layer() {}
+  virtual void end_pass() {}
 
-  Backend& backend_;
-  int experts_;
-  std::vector<Layer> layers_;
+  // Clears this much of the start of the arena, and takes back the rest. Only between steps and between layers.
+  virtual void lend(uint64_t /*bytes*/) {}
+
+  // Any thread may call this.
+  virtual ExpertCounters counters() const = 0;
+  // How much each expert has lately been used, by layer; empty where that does not matter.
+  virtual std::vector<float> heat() const { return {}; }
+  // Takes up the heat of an earlier run. Heat of another shape is ignored.
+  virtual void warm(std::span<const float> /*heat*/) {}
 };
+
+// Every expert stays in the device's memory.
+std::unique_ptr<ExpertStore> make_resident_store(Backend& backend, ExpertLayout layout);
+
+// For the CPU: host memory is a cache of the checkpoint's files.
+std::unique_ptr<ExpertStore> make_paged_store(Backend& backend, ExpertLayout layout, int slots, ExpertReader reader);
+
+struct OffloadOptions {
+  int threads = 1;  // that compute misses
+  // Measured at start-up unless given.
+  std::optional<MissRates> rates;
+  // How long the device waits for the host. It allows for a layer's experts coming from a slow disk.
+  std::chrono::milliseconds timeout = std::chrono::seconds(100);
+};
+
+// The device's memory is a cache of the host's, and that of the files. Device slots fill `arena` from its end.
+std::unique_ptr<ExpertStore> make_offload_store(Backend& backend, ExpertLayout layout, const ExpertTiers& tiers,
+                                                std::span<std::byte> arena, int tile_rows, int reply_rows,
+                                                ExpertReader reader, const OffloadOptions& options);
+// What that store takes of the device's memory, beside the arena.
+uint64_t offload_scratch_bytes(const ExpertLayout& layout, int reply_rows);
 
 }  // namespace sluice

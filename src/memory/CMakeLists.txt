@@ -1,3 +1,3 @@
 sluice_layer(memory
-  SOURCES block_keys.cpp disk_store.cpp disk_tier.cpp kv_cache.cpp plan.cpp prefix_cache.cpp
+  SOURCES block_keys.cpp disk_store.cpp disk_tier.cpp kv_cache.cpp plan.cpp plan_report.cpp prefix_cache.cpp
   USES base device ops)

@@ -11,29 +11,181 @@ namespace sluice {
 namespace {
 
 // For the driver's graphs and kernel code, or for the loader's buffers and the server.
-constexpr uint64_t kHeadroomBytes = 512 * kMiB;
+constexpr int64_t kHeadroomBytes = 512 * kMiB;
+// The GPU's page tables take 8 bytes for each 4 KiB of pinned memory.
+constexpr int64_t kPinnedBytesPerTableByte = 512;
+// An agent's first request can be this long, so experts give way rather than leave a smaller default window.
+constexpr int kUsefulWindow = 32768;
 
-uint64_t pages_for(int tokens) { return ceil_div<uint64_t>(tokens, kBlockTokens); }
+// The prefix cache's host memory is pinned at start-up, so a large one has to be asked for.
+constexpr int64_t kMostUnaskedHostCacheBytes = 16 * kGiB;
 
-uint64_t fixed_bytes(const MemoryNeeds& needs) { return needs.weight_bytes + needs.scratch_bytes + kHeadroomBytes; }
+// Signed, so that a shortfall is a negative remainder.
+int64_t allowed(const Budget& budget) { return static_cast<int64_t>(budget.limit.value_or(budget.free_bytes)); }
 
-std::string advice(const MemoryNeeds& needs) {
-  if (fixed_bytes(needs) + needs.page_bytes <= needs.free_bytes) {
-    const uint64_t pages = (needs.free_bytes - fixed_bytes(needs)) / needs.page_bytes;
-    return fmt::format("; lower --max-model-len to {} or less", pages * kBlockTokens);
-  }
-  if (needs.weight_bytes + kHeadroomBytes + needs.page_bytes < needs.free_bytes) {
-    return "; lower --max-num-batched-tokens or --max-num-seqs";
-  }
-  return needs.is_gpu ? "; --device cpu uses host memory instead" : "";
+// What to take of `spare` bytes that are not strictly needed, when the user has set no limit.
+int64_t offered(const Budget& budget, int64_t spare, int percent) {
+  return budget.limit ? spare : spare / 100 * percent;
 }
 
-[[noreturn]] void refuse(const MemoryNeeds& needs, uint64_t cache_bytes) {
-  const uint64_t fixed = fixed_bytes(needs);
-  fail("the model does not fit: it needs {} (weights {}, cache {}, scratch {}) and {} has {} free, {} short{}",
-       format_bytes(fixed + cache_bytes), format_bytes(needs.weight_bytes), format_bytes(cache_bytes),
-       format_bytes(needs.scratch_bytes + kHeadroomBytes), needs.is_gpu ? needs.device : "host memory",
-       format_bytes(needs.free_bytes), format_bytes(fixed + cache_bytes - needs.free_bytes), advice(needs));
+int pages_for(int tokens) { return ceil_div(tokens, kBlockTokens); }
+
+class Planner {
+ public:
+  explicit Planner(const MemoryNeeds& needs)
+      : needs_(needs),
+        gpu_(!needs.gpu.empty()),
+        device_(gpu_ ? needs.gpu_memory : needs.host_memory),
+        page_(static_cast<int64_t>(needs.page_bytes)),
+        slot_(static_cast<int64_t>(needs.slot_bytes)),
+        least_pages_(pages_for(needs.window.value_or(1))),
+        useful_pages_(pages_for(needs.window.value_or(std::min(kUsefulWindow, needs.longest_window)))) {}
+
+  MemoryPlan plan() const {
+    if (needs_.gpu_experts) return split(*needs_.gpu_experts);
+    if (resident_spare() >= useful_pages_ * page_) return resident();
+    const bool tiers_fit = needs_.experts > 0 && tiered_spare() >= least_tiered_bytes();
+    const bool resident_fits = resident_spare() >= least_pages_ * page_;
+    const bool resident_holds_more = resident_spare() >= tiered_spare() - least_slots() * slot_;
+    if (resident_fits && (!tiers_fit || resident_holds_more)) return resident();
+    if (!tiers_fit) refuse_device();
+    return gpu_ ? offloaded() : paged();
+  }
+
+ private:
+  // What is left of the device for pages, and in the second case for experts too.
+  int64_t resident_spare() const {
+    return allowed(device_) - kHeadroomBytes -
+           static_cast<int64_t>(needs_.dense_bytes + needs_.expert_bytes + needs_.resident_scratch_bytes);
+  }
+  int64_t tiered_spare() const {
+    const int64_t pinned = gpu_ ? std::min(allowed(needs_.host_memory), needs_.experts * slot_) : 0;
+    return allowed(device_) - kHeadroomBytes - pinned / kPinnedBytesPerTableByte -
+           static_cast<int64_t>(needs_.dense_bytes + needs_.tiered_scratch_bytes);
+  }
+  int least_slots() const {
+    return gpu_ ? needs_.layer_experts : fewest_host_slots(needs_.experts, needs_.layer_experts);
+  }
+  int64_t least_tiered_bytes() const { return least_slots() * slot_ + least_pages_ * page_; }
+  int64_t host_spare() const { return offered(needs_.host_memory, allowed(needs_.host_memory) - kHeadroomBytes, 95); }
+  int slots_in(int64_t bytes) const { return static_cast<int>(std::clamp<int64_t>(bytes / slot_, 0, needs_.experts)); }
+
+  MemoryPlan with_pages(int64_t available) const {
+    const int64_t pages = std::max<int64_t>(available, least_pages_);
+    const auto longest = static_cast<int>(std::min<int64_t>(pages * kBlockTokens, needs_.longest_window));
+    const int window = needs_.window.value_or(longest);
+    const auto taken = static_cast<int>(std::min(pages, int64_t{pages_for(window)} * needs_.sequences));
+    return {.window = window, .pages = taken, .idle_pages = taken};
+  }
+
+  // Half of the host's spare memory is left to everything else that lives there.
+  MemoryPlan resident() const {
+    const int64_t spare = resident_spare();
+    MemoryPlan plan =
+        with_pages(std::max(offered(device_, spare, gpu_ ? 90 : 50), std::min(spare, useful_pages_ * page_)) / page_);
+    if (gpu_) plan.host_pages = host_pages(plan, offered(needs_.host_memory, host_spare(), 50));
+    return plan;
+  }
+
+  int host_pages(const MemoryPlan& plan, int64_t spare) const {
+    const int64_t unasked = std::min<int64_t>(kMostUnaskedHostCacheBytes, 2 * page_ * plan.pages);
+    return static_cast<int>(std::max<int64_t>(needs_.host_memory.limit ? spare : std::min(spare, unasked), 0) / page_);
+  }
+
+  MemoryPlan paged() const {
+    const int64_t spare = tiered_spare();
+    const int64_t cache = std::min({useful_pages_ * page_, spare - least_slots() * slot_, spare / 2});
+    MemoryPlan plan = with_pages(cache / page_);
+    plan.tiers = {.host_slots = std::max(least_slots(), slots_in(offered(device_, spare - plan.pages * page_, 90)))};
+    return plan;
+  }
+
+  MemoryPlan offloaded() const {
+    const int64_t arena = tiered_spare();
+    const int most_host_slots = std::max(slots_in(host_spare()), require_host_slots());
+    // By default, pages take no more than half, nor so much that experts would go to the disk.
+    const int slots_without_disk =
+        most_host_slots == needs_.experts ? 0 : needs_.experts - most_host_slots + needs_.layer_experts;
+    const int64_t cache = std::max(useful_pages_ * page_, arena - slots_without_disk * slot_);
+    MemoryPlan plan = with_pages(std::min({cache, arena / 2, arena - least_slots() * slot_}) / page_);
+
+    ExpertTiers tiers{.device_slots = slots_in(arena), .fewest_device_slots = slots_in(arena - plan.pages * page_)};
+    tiers.host_slots =
+        std::clamp(host_slots_without_disk(needs_.experts, needs_.layer_experts, tiers.fewest_device_slots),
+                   require_host_slots(), most_host_slots);
+    // The prefix cache has first call on half of the rest. More copies of experts only save write-backs.
+    plan.host_pages = host_pages(plan, (host_spare() - tiers.host_slots * slot_) / 2);
+    tiers.host_slots = std::max(tiers.host_slots, slots_in(host_spare() - plan.host_pages * page_));
+    plan.idle_pages = plan.pages - std::min(plan.host_pages, plan.pages / 4 * 3);
+    plan.tiers = tiers;
+    return plan;
+  }
+
+  MemoryPlan split(int slots) const {
+    if (!gpu_) fail("--gpu-experts needs a GPU");
+    if (slots < needs_.layer_experts) {
+      fail("--gpu-experts leaves {} experts on the GPU, which needs room for a layer's {}", slots,
+           needs_.layer_experts);
+    }
+    const int64_t cache = tiered_spare() - slots * slot_;
+    if (cache < least_pages_ * page_) {
+      fail("--gpu-experts needs {} more than {} has", format_bytes(least_pages_ * page_ - cache), needs_.gpu);
+    }
+    MemoryPlan plan = with_pages(cache / page_);
+    const int wanted = host_slots_without_disk(needs_.experts, needs_.layer_experts, slots);
+    plan.tiers = {slots, slots, std::max(std::min(wanted, slots_in(host_spare())), require_host_slots())};
+    return plan;
+  }
+
+  int require_host_slots() const {
+    const int slots = fewest_host_slots(needs_.experts, needs_.layer_experts);
+    const int64_t needed = slots * slot_ + kHeadroomBytes;
+    const int64_t there = allowed(needs_.host_memory);
+    if (needed > there) {
+      fail("the experts that do not fit {} need at least {} of host memory, and {} is {}, {} short{}", needs_.gpu,
+           format_bytes(needed), format_bytes(there), needs_.host_memory.limit ? "allowed" : "free",
+           format_bytes(needed - there), needs_.host_memory.limit ? "; raise --host-memory" : "");
+    }
+    return slots;
+  }
+
+  [[noreturn]] void refuse_device() const {
+    const int64_t cache = least_pages_ * page_;
+    const int64_t tiered = needs_.experts > 0 ? tiered_spare() - least_slots() * slot_ : resident_spare();
+    const int64_t spare = std::max(tiered, resident_spare());
+    const uint64_t weights =
+        needs_.dense_bytes + (spare == resident_spare() ? needs_.expert_bytes : least_slots() * slot_);
+    const int64_t scratch = allowed(device_) - spare - static_cast<int64_t>(weights);
+
+    std::string advice;
+    if (spare >= page_) {
+      advice = fmt::format("; lower --max-model-len to {} or less, or choose a smaller --kv-cache-dtype",
+                           spare / page_ * kBlockTokens);
+    } else if (spare + scratch - kHeadroomBytes > page_) {
+      advice = "; lower --max-num-batched-tokens or --max-num-seqs";
+    } else if (gpu_ && !device_.limit) {
+      advice = "; --device cpu uses host memory instead";
+    }
+    if (device_.limit) advice += gpu_ ? "; raise --gpu-memory" : "; raise --host-memory";
+    fail("the model does not fit: it needs at least {} (weights {}, cache {}, scratch {}) and {} has {} {}, {} short{}",
+         format_bytes(weights + cache + scratch), format_bytes(weights), format_bytes(cache), format_bytes(scratch),
+         gpu_ ? needs_.gpu : "host memory", format_bytes(allowed(device_)), device_.limit ? "allowed" : "free",
+         format_bytes(cache - spare), advice);
+  }
+
+  const MemoryNeeds& needs_;
+  bool gpu_;
+  const Budget& device_;
+  int64_t page_;
+  int64_t slot_;
+  int least_pages_;
+  int useful_pages_;
+};
+
+void check_limit(const Budget& budget, const char* flag) {
+  if (budget.limit && *budget.limit > budget.free_bytes) {
+    fail("{} {} is more than the {} that is free", flag, format_bytes(*budget.limit), format_bytes(budget.free_bytes));
+  }
 }
 
 }  // namespace
@@ -42,23 +194,14 @@ MemoryPlan plan_memory(const MemoryNeeds& needs) {
   if (needs.window && *needs.window > needs.longest_window) {
     fail("--max-model-len {} is above the model's limit of {} tokens", *needs.window, needs.longest_window);
   }
-  const uint64_t fixed = fixed_bytes(needs);
-  const uint64_t fewest = pages_for(needs.window.value_or(1));
-  if (fixed + fewest * needs.page_bytes > needs.free_bytes) refuse(needs, fewest * needs.page_bytes);
-
-  // Unless the chosen window needs it, some is left to others: half of the host's, which everything else lives on.
-  const uint64_t spare = needs.free_bytes - fixed;
-  const uint64_t offered = std::max(fewest, (needs.is_gpu ? spare / 10 * 9 : spare / 2) / needs.page_bytes);
-  const int window =
-      needs.window.value_or(static_cast<int>(std::min<uint64_t>(offered * kBlockTokens, needs.longest_window)));
-  return {window, static_cast<int>(std::min(offered, pages_for(window) * needs.sequences))};
+  if (!needs.gpu.empty()) check_limit(needs.gpu_memory, "--gpu-memory");
+  check_limit(needs.host_memory, "--host-memory");
+  return Planner(needs).plan();
 }
 
-std::string describe(const MemoryNeeds& needs, const MemoryPlan& plan) {
-  return fmt::format("memory: weights {}, cache {} ({} tokens, bf16), scratch {}, of {} free; window {} tokens",
-                     format_bytes(needs.weight_bytes), format_bytes(plan.pages * needs.page_bytes),
-                     int64_t{plan.pages} * kBlockTokens, format_bytes(needs.scratch_bytes),
-                     format_bytes(needs.free_bytes), plan.window);
+bool uses_disk(const MemoryNeeds& needs, const MemoryPlan& plan) {
+  return plan.tiers && plan.tiers->host_slots <
+                           host_slots_without_disk(needs.experts, needs.layer_experts, plan.tiers->fewest_device_slots);
 }
 
 }  // namespace sluice

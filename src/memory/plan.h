@@ -4,29 +4,49 @@
 #include <optional>
 #include <string>
 
+#include "memory/expert_tiers.h"
+
 namespace sluice {
 
-// What a model needs of one device, known from the headers alone.
-struct MemoryNeeds {
-  std::string device;  // its name, for messages
-  bool is_gpu = false;
+// One kind of memory, and how much of it may be used.
+struct Budget {
   uint64_t free_bytes = 0;
-  uint64_t weight_bytes = 0;
-  uint64_t scratch_bytes = 0;
+  std::optional<uint64_t> limit;  // the user's, all of which may be taken
+};
+
+// What a model needs, known from the headers alone.
+struct MemoryNeeds {
+  std::string gpu;  // its name, for messages; empty on the CPU
+  Budget gpu_memory;
+  Budget host_memory;
+
+  uint64_t dense_bytes = 0;
+  uint64_t expert_bytes = 0;
+  uint64_t slot_bytes = 0;
+  int experts = 0;  // in all
+  int layer_experts = 0;
+  uint64_t resident_scratch_bytes = 0;
+  uint64_t tiered_scratch_bytes = 0;
+
   uint64_t page_bytes = 0;
   int longest_window = 0;     // the model's own limit
   std::optional<int> window;  // if the user chose one
   int sequences = 0;
+  // For benchmarks: exactly this many experts on the GPU, and as few as will do on the host.
+  std::optional<int> gpu_experts;
 };
 
 struct MemoryPlan {
   int window = 0;
-  int pages = 0;  // always enough for one sequence to fill the window
+  int pages = 0;       // always enough for one sequence to fill the window
+  int idle_pages = 0;  // how many of those the prefix cache may keep for nobody
+  int host_pages = 0;
+  std::optional<ExpertTiers> tiers;  // unless every expert stays on the device
 };
 
-// Throws an Error that gives the shortfall when the model, or the chosen window, does not fit.
+// Throws an Error that gives the shortfall, and the flags that would help, when no plan fits.
 MemoryPlan plan_memory(const MemoryNeeds& needs);
 
-std::string describe(const MemoryNeeds& needs, const MemoryPlan& plan);
+bool uses_disk(const MemoryNeeds& needs, const MemoryPlan& plan);
 
 }  // namespace sluice

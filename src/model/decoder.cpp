@@ -24,43 +24,43 @@ uint64_t Decoder::bytes_needed(const ModelConfig& config, int max_rows) {
   return counter.used();
 }
 
-Decoder::Decoder(Backend& backend, const ModelConfig& config, const Weights& weights, const KvCache& cache,
-                 int max_rows)
+Decoder::Decoder(Backend& backend, const ModelConfig& config, const DenseWeights& weights, ExpertStore& experts,
+                 const KvCache& cache, int max_rows)
     : backend_(backend),
       config_(config),
-      weights_(weights.dense()),
-      experts_(weights.experts()),
+      weights_(weights),
+      experts_(experts),
       cache_(cache),
       memory_(backend.device().allocate(bytes_needed(config, max_rows))) {
   Cutter cutter(memory_.get());
   activations_ = lay_out(config, max_rows, cutter);
 }
 
-void Decoder::embed(const Pass& pass) {
-  backend_.gather({weights_.embedding, pass.tokens(), pass.rows().count, config_.hidden_width, pass.residual()});
-  add_norm(pass, nullptr, 0, weights_.layers.front().input_norm);
+void Decoder::embed(const Tile& tile) {
+  backend_.gather({weights_.embedding, tile.tokens, tile.rows.count, config_.hidden_width, tile.residual});
+  add_norm(tile, nullptr, 0, weights_.layers.front().input_norm);
 }
 
-void Decoder::run_layer(const Pass& pass, int layer) {
-  attend(pass, layer);
-  add_norm(pass, activations_.delta, 0, weights_.layers[layer].post_attention_norm);
-  feed_forward(pass, layer);
+void Decoder::run_layer(const Tile& tile, int layer) {
+  attend(tile, layer);
+  add_norm(tile, activations_.delta, 0, weights_.layers[layer].post_attention_norm);
+  feed_forward(tile, layer);
   const bool last = layer + 1 == static_cast<int>(weights_.layers.size());
-  add_norm(pass, activations_.delta, config_.layers[layer].moe ? config_.experts_per_token : 0,
+  add_norm(tile, activations_.delta, config_.layers[layer].moe ? config_.experts_per_token : 0,
            last ? weights_.final_norm : weights_.layers[layer + 1].input_norm);
 }
 
-void Decoder::attend(const Pass& pass, int layer) {
+void Decoder::attend(const Tile& tile, int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const HeadLayout layout{config_.kv_heads, config_.layers[layer].sparse_attention};
   const KvLayer cache = cache_.layer(layer);
 
   Bf16* next_heads = activations_.projections;
   for (const Matrix& projection : weights.projections) {
-    linear(pass, pass.normed(), projection, LinearOutput::kBf16, next_heads, layout.width());
+    linear(tile, tile.normed, projection, LinearOutput::kBf16, next_heads, layout.width());
     next_heads += projection.shape.rows;
   }
-  backend_.prepare_heads({.rows = pass.rows(),
+  backend_.prepare_heads({.rows = tile.rows,
                           .layout = layout,
                           .projections = activations_.projections,
                           .query_norm = weights.query_norm,
@@ -73,59 +73,58 @@ void Decoder::attend(const Pass& pass, int layer) {
                           .cache = cache});
   if (layout.indexed) {
     backend_.select_blocks(
-        {.rows = pass.rows(),
+        {.rows = tile.rows,
          .index_queries = activations_.projections + ptrdiff_t{layout.first_index_query()} * kHeadWidth,
          .query_stride = layout.width(),
          .cache = cache,
          .rule = {config_.kept_blocks, config_.initial_blocks, config_.local_blocks},
          .selection = activations_.selection});
   }
-  backend_.attention({.rows = pass.rows(),
+  backend_.attention({.rows = tile.rows,
                       .queries = activations_.projections,
                       .query_stride = layout.width(),
                       .cache = cache,
                       .selection = layout.indexed ? activations_.selection : nullptr,
                       .kept_blocks = config_.kept_blocks,
                       .out = activations_.attended});
-  linear(pass, activations_.attended, weights.output, LinearOutput::kBf16, activations_.delta, config_.hidden_width);
+  linear(tile, activations_.attended, weights.output, LinearOutput::kBf16, activations_.delta, config_.hidden_width);
 }
 
-// The router's two small steps sit between the large products, which start to fetch their weights meanwhile.
-void Decoder::feed_forward(const Pass& pass, int layer) {
+// The picks are made first, so that the store can see to absent experts while the shared expert runs.
+void Decoder::feed_forward(const Tile& tile, int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const bool moe = config_.layers[layer].moe;
-  const Rows rows = pass.rows();
-  const int term_stride = weights.router.shape.rows;
-
-  if (moe) linear(pass, pass.normed(), weights.router, LinearOutput::kFloat, activations_.router_terms, term_stride);
-  linear(pass, pass.normed(), weights.gate_up, LinearOutput::kSwiglu, activations_.inner, weights.down.shape.columns);
+  const ExpertMlpArgs routed{.kind = tile.rows.kind,
+                             .rows = tile.rows.count,
+                             .input = tile.normed,
+                             .picks = activations_.picks,
+                             .picks_per_row = config_.experts_per_token,
+                             .swiglu = {config_.swiglu_alpha, config_.swiglu_limit},
+                             .out = activations_.pick_outputs};
   if (moe) {
-    backend_.route({.rows = rows.count,
+    const int term_stride = weights.router.shape.rows;
+    linear(tile, tile.normed, weights.router, LinearOutput::kFloat, activations_.router_terms, term_stride);
+    backend_.route({.rows = routed.rows,
                     .logit_terms = activations_.router_terms,
                     .logit_stride = term_stride,
                     .bias = weights.router_bias,
                     .experts = config_.experts,
                     .picks_per_row = config_.experts_per_token,
                     .scale = config_.routed_scale,
+                    .forced_picks = tile.forced_picks_of(layer),
                     .picks = activations_.picks,
                     .pick_weights = activations_.pick_weights});
+    experts_.announce(layer, routed);
   }
-  linear(pass, activations_.inner, weights.down, LinearOutput::kBf16, activations_.delta, config_.hidden_width);
-  if (moe) {
-    experts_.run(layer, {.kind = rows.kind,
-                         .rows = rows.count,
-                         .input = pass.normed(),
-                         .picks = activations_.picks,
-                         .picks_per_row = config_.experts_per_token,
-                         .swiglu = {config_.swiglu_alpha, config_.swiglu_limit},
-                         .out = activations_.pick_outputs});
-  }
+  linear(tile, tile.normed, weights.gate_up, LinearOutput::kSwiglu, activations_.inner, weights.down.shape.columns);
+  linear(tile, activations_.inner, weights.down, LinearOutput::kBf16, activations_.delta, config_.hidden_width);
+  if (moe) experts_.run(layer, routed);
 }
 
-void Decoder::linear(const Pass& pass, const Bf16* input, const Matrix& weights, LinearOutput output, void* out,
+void Decoder::linear(const Tile& tile, const Bf16* input, const Matrix& weights, LinearOutput output, void* out,
                      int stride) {
-  backend_.linear({.kind = pass.rows().kind,
-                   .rows = pass.rows().count,
+  backend_.linear({.kind = tile.rows.kind,
+                   .rows = tile.rows.count,
                    .input = input,
                    .weights = weights,
                    .output = output,
@@ -134,17 +133,17 @@ void Decoder::linear(const Pass& pass, const Bf16* input, const Matrix& weights,
                    .out_stride = stride});
 }
 
-void Decoder::add_norm(const Pass& pass, const Bf16* delta, int picks_per_row, const float* weight) {
-  backend_.add_norm({.rows = pass.rows().count,
+void Decoder::add_norm(const Tile& tile, const Bf16* delta, int picks_per_row, const float* weight) {
+  backend_.add_norm({.rows = tile.rows.count,
                      .width = config_.hidden_width,
-                     .residual = pass.residual(),
+                     .residual = tile.residual,
                      .delta = delta,
                      .picks_per_row = picks_per_row,
                      .pick_outputs = activations_.pick_outputs,
                      .pick_weights = activations_.pick_weights,
                      .weight = weight,
                      .epsilon = config_.norm_epsilon,
-                     .normed = pass.normed()});
+                     .normed = tile.normed});
 }
 
 }  // namespace sluice

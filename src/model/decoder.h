@@ -1,20 +1,23 @@
 #pragma once
 
 #include "base/cutter.h"
+#include "experts/expert_store.h"
 #include "memory/kv_cache.h"
 #include "model/pass.h"
 #include "model/weights.h"
 
 namespace sluice {
 
-// The text model's layers, written once against the operations. Calls only queue work.
+// The text model's layers, written once against the operations. Calls queue work, and wait only for experts that
+// a prompt needs.
 class Decoder {
  public:
   static uint64_t bytes_needed(const ModelConfig& config, int max_rows);
-  Decoder(Backend& backend, const ModelConfig& config, const Weights& weights, const KvCache& cache, int max_rows);
+  Decoder(Backend& backend, const ModelConfig& config, const DenseWeights& weights, ExpertStore& experts,
+          const KvCache& cache, int max_rows);
 
-  void embed(const Pass& pass);
-  void run_layer(const Pass& pass, int layer);
+  void embed(const Tile& tile);
+  void run_layer(const Tile& tile, int layer);
 
  private:
   // What lives only within a layer.
@@ -31,15 +34,15 @@ class Decoder {
   };
   static Activations lay_out(const ModelConfig& config, int max_rows, Cutter& cutter);
 
-  void attend(const Pass& pass, int layer);
-  void feed_forward(const Pass& pass, int layer);
-  void linear(const Pass& pass, const Bf16* input, const Matrix& weights, LinearOutput output, void* out, int stride);
-  void add_norm(const Pass& pass, const Bf16* delta, int picks_per_row, const float* weight);
+  void attend(const Tile& tile, int layer);
+  void feed_forward(const Tile& tile, int layer);
+  void linear(const Tile& tile, const Bf16* input, const Matrix& weights, LinearOutput output, void* out, int stride);
+  void add_norm(const Tile& tile, const Bf16* delta, int picks_per_row, const float* weight);
 
   Backend& backend_;
   const ModelConfig& config_;
   const DenseWeights& weights_;
-  const ExpertStore& experts_;
+  ExpertStore& experts_;
   const KvCache& cache_;
   Buffer memory_;
   Activations activations_;

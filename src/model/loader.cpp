@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <mutex>
+#include <utility>
 
 #include "base/fail.h"
-#include "base/thread_pool.h"
 #include "base/units.h"
 #include "ops/pack.h"
 #include "ops/route.h"
@@ -16,6 +17,8 @@ namespace {
 constexpr uint64_t kPieceBytes = kMiB;
 // Each has a few pieces' worth of buffers, which must fit in the headroom of the memory plan.
 constexpr int kMaxThreads = 64;
+// An SSD needs several reads in flight, however few the cores.
+constexpr int kFewestThreads = 8;
 
 // A buffer for some rows of one module.
 class RowReader {
@@ -77,7 +80,16 @@ class Loader::Workspace {
   uint64_t capacity_ = 0;
 };
 
-void Loader::add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, const PackRows& pack) {
+Loader::Loader(Device& device, int threads)
+    : device_(device), pool_(std::clamp(threads, kFewestThreads, kMaxThreads)), workspaces_(pool_.size()) {}
+
+Loader::~Loader() = default;
+
+void Loader::add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, bool on_host,
+                      const PackRows& pack) {
+  const auto put = [this, on_host](std::byte* to, const std::byte* from, size_t bytes) {
+    on_host ? static_cast<void>(std::memcpy(to, from, bytes)) : device_.copy_now(to, from, bytes);
+  };
   const int step = kStripRows * static_cast<int>(std::max<uint64_t>(kPieceBytes / shape.strip_bytes(), 1));
   for (int first = 0; first < rows; first += step) {
     const MatrixShape part{shape.format, std::min(step, rows - first), shape.columns};
@@ -85,28 +97,34 @@ void Loader::add_rows(const MatrixShape& shape, std::byte* matrix, int first_row
     pieces_.push_back({part.bytes(), [=, this](Workspace& workspace) {
                          std::byte* packed = workspace.staging(device_, part.bytes());
                          pack(workspace, first, part, packed);
-                         device_.copy_now(matrix + strip * shape.strip_bytes(), packed, part.output_scales_offset());
+                         put(matrix + strip * shape.strip_bytes(), packed, part.output_scales_offset());
                          if (!has_output_scales(shape.format)) return;
                          constexpr size_t kStripScaleBytes = 2 * sizeof(float);
-                         device_.copy_now(matrix + shape.output_scales_offset() + strip * kStripScaleBytes,
-                                          packed + part.output_scales_offset(), part.strips() * kStripScaleBytes);
+                         put(matrix + shape.output_scales_offset() + strip * kStripScaleBytes,
+                             packed + part.output_scales_offset(), part.strips() * kStripScaleBytes);
                        }});
   }
 }
 
-void Loader::add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row) {
-  add_rows(shape, matrix, first_row, round_up(source.rows, kWidthMultiple),
+void Loader::add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
+                        bool on_host) {
+  add_rows(shape, matrix, first_row, round_up(source.rows, kWidthMultiple), on_host,
            [&source](Workspace& workspace, int first, const MatrixShape& part, std::byte* out) {
              pack_matrix(part, workspace.readers[0].read(source, first, part.rows), out);
            });
 }
 
-void Loader::add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix) {
-  add_rows(shape, matrix, 0, shape.rows,
+void Loader::add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix, bool on_host) {
+  add_rows(shape, matrix, 0, shape.rows, on_host,
            [&source](Workspace& workspace, int first, const MatrixShape& part, std::byte* out) {
              pack_gated_matrix(part, workspace.readers[0].read(source.gate, first / 2, part.rows / 2),
                                workspace.readers[1].read(source.up, first / 2, part.rows / 2), out);
            });
+}
+
+void Loader::add_expert(const StoredMlp& source, const ExpertShape& shape, std::byte* place, bool on_host) {
+  add_gated(source, shape.gate_up, place, on_host);
+  add_linear(source.down, shape.down, place + shape.down_offset(), 0, on_host);
 }
 
 void Loader::add_router(const Tensor& source, const MatrixShape& shape, std::byte* matrix) {
@@ -136,17 +154,16 @@ void Loader::add_bytes(const Tensor& source, std::byte* place) {
   }
 }
 
-void Loader::run(int threads, const Progress& progress) {
+void Loader::run(const Progress& progress) {
+  const std::vector<Piece> pieces = std::exchange(pieces_, {});
   uint64_t total = 0;
-  for (const Piece& piece : pieces_) total += piece.bytes;
+  for (const Piece& piece : pieces) total += piece.bytes;
   uint64_t done = 0;
   std::mutex reporting;
-  ThreadPool pool(std::min(threads, kMaxThreads));
-  std::vector<Workspace> workspaces(pool.size());
-  pool.for_each(static_cast<int64_t>(pieces_.size()), [&](int64_t index, int thread) {
-    pieces_[index].load(workspaces[thread]);
+  pool_.for_each(std::ssize(pieces), [&](int64_t index, int thread) {
+    pieces[index].load(workspaces_[thread]);
     const std::lock_guard lock(reporting);
-    done += pieces_[index].bytes;
+    done += pieces[index].bytes;
     if (progress) progress(done, total);
   });
 }

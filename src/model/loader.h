@@ -4,9 +4,10 @@
 #include <vector>
 
 #include "base/progress.h"
+#include "base/thread_pool.h"
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
-#include "ops/matrix.h"
+#include "ops/expert_mlp.h"
 
 namespace sluice {
 
@@ -14,17 +15,25 @@ namespace sluice {
 // pieces small enough to be read, checked and packed within a core's cache. There is never a second copy of the model.
 class Loader {
  public:
-  explicit Loader(Device& device) : device_(device) {}
+  Loader(Device& device, int threads);
+  ~Loader();
+  Loader(const Loader&) = delete;
+  Loader& operator=(const Loader&) = delete;
 
   // `source` becomes the matrix's rows from `first_row` on, padded with zeros to a multiple of kWidthMultiple.
-  void add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row);
-  void add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix);
+  void add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
+                  bool on_host = false);
+  void add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix, bool on_host = false);
   // As the bf16 terms of ops/route.h.
   void add_router(const Tensor& source, const MatrixShape& shape, std::byte* matrix);
   void add_floats(const Tensor& source, std::byte* place);
   void add_bytes(const Tensor& source, std::byte* place);
 
-  void run(int threads, const Progress& progress);
+  // As one piece of memory, which may be the host's.
+  void add_expert(const StoredMlp& source, const ExpertShape& shape, std::byte* place, bool on_host);
+
+  // Does the work that was listed since the last run.
+  void run(const Progress& progress);
 
  private:
   class Workspace;
@@ -35,9 +44,12 @@ class Loader {
 
   // `pack` writes the rows from `first` on as a whole matrix of shape `part`.
   using PackRows = std::function<void(Workspace&, int first, const MatrixShape& part, std::byte* out)>;
-  void add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, const PackRows& pack);
+  void add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, bool on_host,
+                const PackRows& pack);
 
   Device& device_;
+  ThreadPool pool_;
+  std::vector<Workspace> workspaces_;
   std::vector<Piece> pieces_;
 };
 

@@ -7,11 +7,12 @@
 namespace sluice {
 namespace {
 
-int max_rows(const ModelLimits& limits) { return std::max(limits.prompt_rows, limits.reply_rows); }
+int tile_rows(const ModelLimits& limits) { return std::min(limits.prompt_rows, limits.tile_rows); }
+int max_rows(const ModelLimits& limits) { return std::max(tile_rows(limits), limits.reply_rows); }
 int max_blocks(const ModelLimits& limits) { return ceil_div(limits.window, kBlockTokens); }
 
 OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
-  return {.prompt_rows = limits.prompt_rows,
+  return {.prompt_rows = tile_rows(limits),
           .reply_rows = limits.reply_rows,
           .hidden_width = config.hidden_width,
           .widest_input = std::max({config.hidden_width, config.query_heads() * kHeadWidth, config.dense_width,
@@ -24,6 +25,20 @@ OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
           .vocabulary = config.vocabulary};
 }
 
+PassLimits prompt_limits(const ModelLimits& limits) {
+  return {RowKind::kPrompt, limits.prompt_rows, tile_rows(limits), limits.forced_picks};
+}
+PassLimits reply_limits(const ModelLimits& limits) {
+  return {RowKind::kReply, limits.reply_rows, limits.reply_rows, limits.forced_picks};
+}
+
+uint64_t arena_bytes(const Checkpoint& checkpoint, const ModelLimits& limits) {
+  const uint64_t pages = limits.pages * Model::page_layout(checkpoint.config(), limits.cache_format).bytes();
+  if (!limits.tiers) return pages;
+  const uint64_t slot = expert_layout(checkpoint).slot_bytes();
+  return std::max(limits.tiers->device_slots * slot, pages + limits.tiers->fewest_device_slots * slot);
+}
+
 }  // namespace
 
 PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format) {
@@ -32,11 +47,13 @@ PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format) {
   return layout;
 }
 
-uint64_t Model::scratch_bytes(const Backend& backend, const ModelConfig& config, const ModelLimits& limits) {
+uint64_t Model::scratch_bytes(const Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits) {
+  const ModelConfig& config = checkpoint.config();
+  const bool offloaded = limits.tiers && limits.tiers->device_slots > 0;
   return backend.scratch_bytes(op_limits(config, limits)) + Decoder::bytes_needed(config, max_rows(limits)) +
-         Head::bytes_needed(config, limits.reply_rows) +
-         Pass::bytes_needed(limits.prompt_rows + limits.reply_rows, config.hidden_width) +
-         sizeof(int32_t) * limits.sequences * max_blocks(limits);
+         Head::bytes_needed(config, limits.reply_rows) + Pass::bytes_needed(config, prompt_limits(limits)) +
+         Pass::bytes_needed(config, reply_limits(limits)) + sizeof(int32_t) * limits.sequences * max_blocks(limits) +
+         (offloaded ? offload_scratch_bytes(expert_layout(checkpoint), limits.reply_rows) : 0);
 }
 
 Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits, int threads,
@@ -44,49 +61,82 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
     : backend_(backend),
       config_(checkpoint.config()),
       limits_(limits),
-      weights_(backend, checkpoint, threads, progress),
-      pages_(backend.device().allocate(limits.pages * page_layout(config_, limits.cache_format).bytes())),
-      cache_(backend.device(), page_layout(config_, limits.cache_format), pages_.get(), limits.pages, limits.sequences,
+      arena_(backend.device(), arena_bytes(checkpoint, limits)),
+      experts_(make_store(checkpoint, threads)),
+      weights_(backend.device(), checkpoint, experts_->first_reads(), threads, progress),
+      cache_(backend.device(), page_layout(config_, limits.cache_format), arena_.data(), limits.pages, limits.sequences,
              max_blocks(limits)),
-      decoder_(backend, config_, weights_, cache_, max_rows(limits)),
+      decoder_(backend, config_, weights_.dense(), *experts_, cache_, max_rows(limits)),
       head_(backend, config_, weights_.dense().head, limits.candidates, limits.reply_rows),
-      prompt_(backend.device(), RowKind::kPrompt, limits.prompt_rows, config_.hidden_width),
-      reply_(backend.device(), RowKind::kReply, limits.reply_rows, config_.hidden_width) {
+      prompt_(backend.device(), config_, prompt_limits(limits)),
+      reply_(backend.device(), config_, reply_limits(limits)) {
   backend.reserve(op_limits(config_, limits));
+  experts_->start();
+}
+
+std::unique_ptr<ExpertStore> Model::make_store(const Checkpoint& checkpoint, int threads) {
+  ExpertLayout layout = expert_layout(checkpoint);
+  if (!limits_.tiers) return make_resident_store(backend_, std::move(layout));
+  const ExpertTiers& tiers = *limits_.tiers;
+  ExpertReader reader = make_expert_reader(checkpoint, threads, [this](uint64_t, uint64_t) { ++pulse_; });
+  if (tiers.device_slots == 0)
+    return make_paged_store(backend_, std::move(layout), tiers.host_slots, std::move(reader));
+  return make_offload_store(backend_, std::move(layout), tiers, {arena_.data(), arena_.size()}, tile_rows(limits_),
+                            limits_.reply_rows, std::move(reader), limits_.offload);
+}
+
+void Model::claim_pages() {
+  const int pages = cache_.pages_spanned();
+  if (pages == claimed_pages_) return;
+  if (pages < claimed_pages_) wait();  // a page that was freed may still be on its way to the host
+  experts_->lend(pages * cache_.layout().bytes());
+  claimed_pages_ = pages;
 }
 
 std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::span<const SampleRequest> requests,
                                           const AdjustmentSource& adjustments) {
+  claim_pages();
   reply_.assign(runs);
-  const int rows = reply_.rows().count;
+  const int rows = reply_.rows();
   if (static_cast<int>(requests.size()) != rows) fail("{} sampling requests for {} rows", requests.size(), rows);
   head_.assign(requests);
   Replay& replay = steps_[rows];
   if (!replay) {
     replay = backend_.device().record([this] {
+      const Tile& tile = reply_.tiles().front();
       reply_.upload();
       head_.upload();
-      decoder_.embed(reply_);
-      for (int layer = 0; layer < static_cast<int>(config_.layers.size()); ++layer) decoder_.run_layer(reply_, layer);
-      head_.project(reply_.normed());
+      decoder_.embed(tile);
+      for (int layer = 0; layer < std::ssize(config_.layers); ++layer, ++pulse_) decoder_.run_layer(tile, layer);
+      head_.project(tile.normed);
     });
   }
+  experts_->begin_step(rows);
   replay();
-  return head_.sample(adjustments);
+  const std::span<const SampleResult> results = head_.sample(adjustments);
+  experts_->end_step();
+  ++pulse_;
+  return results;
 }
 
 void Model::begin_prompt(std::span<const TokenRun> runs) {
+  claim_pages();
   prompt_.assign(runs);
+  experts_->begin_pass(prompt_.rows());
   prompt_.upload();
-  decoder_.embed(prompt_);
+  for (const Tile& tile : prompt_.tiles()) decoder_.embed(tile);
   next_prompt_layer_ = 0;
 }
 
-bool Model::advance_prompt(int layers) {
-  const int total = static_cast<int>(config_.layers.size());
-  for (; layers > 0 && next_prompt_layer_ < total; --layers) decoder_.run_layer(prompt_, next_prompt_layer_++);
-  if (next_prompt_layer_ < total) return false;
-  backend_.device().synchronize();
+bool Model::advance_prompt() {
+  for (const Tile& tile : prompt_.tiles()) {
+    decoder_.run_layer(tile, next_prompt_layer_);
+    ++pulse_;
+  }
+  wait();
+  experts_->end_prompt_layer();
+  if (++next_prompt_layer_ < std::ssize(config_.layers)) return false;
+  experts_->end_pass();
   return true;
 }
 

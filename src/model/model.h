@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <limits>
 #include <map>
 #include <span>
@@ -19,6 +20,10 @@ struct ModelLimits {
   CacheFormat cache_format = CacheFormat::kBf16;
   int host_pages = 0;                                // for cached pages that have left the device
   int idle_pages = std::numeric_limits<int>::max();  // the most cached pages that stay on the device unused
+  int tile_rows = std::numeric_limits<int>::max();   // how many of a pass's rows the operations take at once
+  std::optional<ExpertTiers> tiers;                  // unless every expert stays on the device
+  OffloadOptions offload;
+  bool forced_picks = false;  // every run then has them
 };
 
 // A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
@@ -27,8 +32,9 @@ class Model {
  public:
   static PageLayout page_layout(const ModelConfig& config, CacheFormat format);
   // All but the weights and the pages.
-  static uint64_t scratch_bytes(const Backend& backend, const ModelConfig& config, const ModelLimits& limits);
+  static uint64_t scratch_bytes(const Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits);
 
+  // With tiers, `checkpoint` must outlive the model.
   Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits, int threads,
         const Progress& progress);
 
@@ -36,7 +42,7 @@ class Model {
   const ModelLimits& limits() const { return limits_; }
   KvCache& cache() { return cache_; }
   // Makes the memory below cache().pages_spanned() the pages' own. It must come between taking a page and using it.
-  void claim_pages() {}
+  void claim_pages();
 
   // Runs reply rows through the whole model, with a request for each, and waits. A step of each size is recorded once,
   // up to its logits, and then replayed. The results last until the next call that samples.
@@ -44,21 +50,33 @@ class Model {
                                      const AdjustmentSource& adjustments = {});
 
   void begin_prompt(std::span<const TokenRun> runs);
-  // Queues up to `layers` more layers. After the last it waits, and returns true.
-  bool advance_prompt(int layers);
+  // Runs the pass's next layer, and waits. Returns true after the last.
+  bool advance_prompt();
+  void abandon_prompt() { experts_->end_pass(); }
   // Samples some rows of the finished pass.
   std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests,
                                               const AdjustmentSource& adjustments = {});
 
-  // Waits for what was queued. The pages of an unfinished pass may then be released.
+  // Waits for what was queued.
   void wait() { backend_.device().synchronize(); }
 
+  std::vector<float> expert_heat() const { return experts_->heat(); }
+  void warm_experts(std::span<const float> heat) { experts_->warm(heat); }
+  // Any thread may call these two. The pulse changes whenever work advances.
+  ExpertCounters expert_counters() const { return experts_->counters(); }
+  uint64_t pulse() const { return pulse_; }
+
  private:
+  std::unique_ptr<ExpertStore> make_store(const Checkpoint& checkpoint, int threads);
+
   Backend& backend_;
   ModelConfig config_;
   ModelLimits limits_;
+  std::atomic<uint64_t> pulse_ = 0;
+  DeviceArray<std::byte> arena_;  // pages from its start, and an offloaded model's experts from its end
+  int claimed_pages_ = 0;
+  std::unique_ptr<ExpertStore> experts_;
   Weights weights_;
-  Buffer pages_;
   KvCache cache_;
   Decoder decoder_;
   Head head_;

@@ -3,7 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "base/numeric.h"
+#include "base/forced_picks.h"
+#include "checkpoint/config.h"
 #include "device/device.h"
 #include "ops/rows.h"
 
@@ -14,38 +15,56 @@ struct TokenRun {
   std::span<const TokenId> tokens;
   int first_position = 0;
   int sequence = 0;
+  const ForcedPicks* forced_picks = nullptr;
+};
+
+// As many of a pass's rows as the operations take at once.
+struct Tile {
+  Rows rows;
+  const TokenId* tokens = nullptr;
+  Bf16* residual = nullptr;
+  Bf16* normed = nullptr;  // the next layer's input, or after the last one the head's
+  const int32_t* forced_picks = nullptr;
+  size_t forced_layer_stride = 0;
+
+  const int32_t* forced_picks_of(int layer) const {
+    return forced_picks == nullptr ? nullptr : forced_picks + layer * forced_layer_stride;
+  }
+};
+
+struct PassLimits {
+  RowKind kind = RowKind::kReply;
+  int rows = 0;
+  int tile_rows = 0;
+  bool forced_picks = false;  // every run then has them
 };
 
 // A batch of rows on its way through the decoder. It holds all that one layer hands to the next, so it can stop after
-// any layer, let other passes run, and go on.
+// any layer, let other passes run, and go on. A layer runs its tiles in order, so its experts are fetched once for many
+// more rows than there is scratch for.
 class Pass {
  public:
-  static uint64_t bytes_needed(int capacity, int hidden_width) {
-    return capacity * (2 * sizeof(Bf16) * hidden_width + 3 * sizeof(int32_t));
-  }
-
-  Pass(Device& device, RowKind kind, int capacity, int hidden_width)
-      : kind_(kind),
-        capacity_(capacity),
-        inputs_(device, 3 * static_cast<size_t>(capacity)),
-        residual_(device, static_cast<size_t>(capacity) * hidden_width),
-        normed_(device, residual_.size()) {}
+  static uint64_t bytes_needed(const ModelConfig& config, const PassLimits& limits);
+  Pass(Device& device, const ModelConfig& config, const PassLimits& limits);
 
   // Sets the host's side of the batch. The device must have finished with the last one.
   void assign(std::span<const TokenRun> runs);
-  void upload() { inputs_.upload(0, 3 * static_cast<size_t>(count_)); }
+  void upload();
 
-  Rows rows() const { return {kind_, count_, tokens() + count_, tokens() + count_ + count_, runs_}; }
-  const TokenId* tokens() const { return inputs_.data(); }
-  Bf16* residual() const { return residual_.data(); }
-  Bf16* normed() const { return normed_.data(); }  // the next layer's input, or after the last one the head's
+  int rows() const { return count_; }
+  std::span<const Tile> tiles() const { return tiles_; }
+  Bf16* normed() const { return normed_.data(); }
 
  private:
-  RowKind kind_;
-  int capacity_;
+  void assign_forced_picks(const TokenRun& run, int first_row);
+  void cut_tiles();
+
+  const ModelConfig& config_;
+  PassLimits limits_;
   int count_ = 0;
-  std::vector<RowRun> runs_;
-  MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences
+  std::vector<std::vector<RowRun>> tile_runs_;
+  std::vector<Tile> tiles_;
+  MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences, then each layer's forced picks
   DeviceArray<Bf16> residual_;
   DeviceArray<Bf16> normed_;
 };

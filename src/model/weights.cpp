@@ -1,10 +1,13 @@
 #include "model/weights.h"
 
 #include <algorithm>
+#include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/cutter.h"
 #include "model/loader.h"
+#include "ops/route.h"
 
 namespace sluice {
 namespace {
@@ -15,13 +18,13 @@ MatrixShape shape_of(const StoredLinear& linear) {
 
 MatrixShape gated_shape_of(const StoredMlp& mlp) { return {mlp.gate.format, 2 * mlp.gate.rows, mlp.gate.columns}; }
 
-std::vector<std::optional<ExpertShape>> expert_shapes(const StoredModel& model) {
-  std::vector<std::optional<ExpertShape>> shapes;
-  for (const StoredLayer& layer : model.layers) {
-    shapes.emplace_back();
-    if (!layer.experts.empty()) shapes.back() = {gated_shape_of(layer.experts[0]), shape_of(layer.experts[0].down)};
+ExpertShape expert_shape_of(const StoredMlp& mlp) { return {gated_shape_of(mlp), shape_of(mlp.down)}; }
+
+void add_experts(Loader& loader, const Checkpoint& checkpoint, std::span<const ExpertRead> reads) {
+  for (const ExpertRead& read : reads) {
+    const StoredMlp& mlp = checkpoint.weights().layers[read.layer].experts[read.expert];
+    loader.add_expert(mlp, expert_shape_of(mlp), read.place, read.on_host);
   }
-  return shapes;
 }
 
 // Lays the dense weights out in one buffer and lists their loading. With no buffer and no loader it only counts.
@@ -112,35 +115,44 @@ class Placer {
   Loader* loader_;
 };
 
-uint64_t dense_bytes(const Checkpoint& checkpoint) {
+}  // namespace
+
+uint64_t Weights::dense_bytes(const Checkpoint& checkpoint) {
   Placer counter(checkpoint.config(), nullptr, nullptr);
   counter.model(checkpoint.weights());
   return counter.used();
 }
 
-}  // namespace
-
-uint64_t Weights::bytes_needed(const Checkpoint& checkpoint) {
-  return dense_bytes(checkpoint) +
-         ExpertStore::bytes_needed(expert_shapes(checkpoint.weights()), checkpoint.config().experts);
+Weights::Weights(Device& device, const Checkpoint& checkpoint, std::span<const ExpertRead> experts, int threads,
+                 const Progress& progress)
+    : memory_(device.allocate(dense_bytes(checkpoint))) {
+  Loader loader(device, threads);
+  dense_ = Placer(checkpoint.config(), memory_.get(), &loader).model(checkpoint.weights());
+  add_experts(loader, checkpoint, experts);
+  loader.run(progress);
 }
 
-Weights::Weights(Backend& backend, const Checkpoint& checkpoint, int threads, const Progress& progress)
-    : memory_(backend.device().allocate(dense_bytes(checkpoint))),
-      experts_(backend, expert_shapes(checkpoint.weights()), checkpoint.config().experts) {
-  const StoredModel& stored = checkpoint.weights();
-  Loader loader(backend.device());
-  dense_ = Placer(checkpoint.config(), memory_.get(), &loader).model(stored);
-  for (size_t layer = 0; layer < stored.layers.size(); ++layer) {
-    int expert = 0;
-    for (const StoredMlp& mlp : stored.layers[layer].experts) {
-      const ExpertShape shape{gated_shape_of(mlp), shape_of(mlp.down)};
-      std::byte* place = experts_.place(static_cast<int>(layer), expert++);
-      loader.add_gated(mlp, shape.gate_up, place);
-      loader.add_linear(mlp.down, shape.down, place + shape.down_offset(), 0);
-    }
+ExpertLayout expert_layout(const Checkpoint& checkpoint) {
+  ExpertLayout layout{.experts = checkpoint.config().experts, .picks_per_row = checkpoint.config().experts_per_token};
+  for (const StoredLayer& layer : checkpoint.weights().layers) {
+    layout.layers.push_back(layer.experts.empty() ? ExpertShape{} : expert_shape_of(layer.experts.front()));
   }
-  loader.run(threads, progress);
+  return layout;
+}
+
+ExpertReader make_expert_reader(const Checkpoint& checkpoint, int threads, Progress progress) {
+  struct Shared {
+    std::mutex mutex;
+    std::unique_ptr<Device> host = open_cpu_device();
+    std::optional<Loader> loader;  // most servers never read again, and need none of its threads
+  };
+  return [&checkpoint, threads, progress = std::move(progress),
+          shared = std::make_shared<Shared>()](std::span<const ExpertRead> reads) {
+    const std::lock_guard lock(shared->mutex);
+    Loader& loader = shared->loader ? *shared->loader : shared->loader.emplace(*shared->host, threads);
+    add_experts(loader, checkpoint, reads);
+    loader.run(progress);
+  };
 }
 
 }  // namespace sluice

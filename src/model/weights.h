@@ -4,7 +4,8 @@
 
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
-#include "experts/expert_store.h"
+#include "device/device.h"
+#include "experts/expert_layout.h"
 
 namespace sluice {
 
@@ -34,16 +35,22 @@ struct DenseWeights {
 // A checkpoint's text model, on a device.
 class Weights {
  public:
-  static uint64_t bytes_needed(const Checkpoint& checkpoint);
-  Weights(Backend& backend, const Checkpoint& checkpoint, int threads, const Progress& progress);
+  // All but the routed experts.
+  static uint64_t dense_bytes(const Checkpoint& checkpoint);
+  // Makes the expert store's first reads too.
+  Weights(Device& device, const Checkpoint& checkpoint, std::span<const ExpertRead> experts, int threads,
+          const Progress& progress);
 
   const DenseWeights& dense() const { return dense_; }
-  const ExpertStore& experts() const { return experts_; }
 
  private:
-  Buffer memory_ = no_buffer();
+  Buffer memory_;
   DenseWeights dense_;
-  ExpertStore experts_;
 };
+
+ExpertLayout expert_layout(const Checkpoint& checkpoint);
+
+// For the reads that come after loading. `checkpoint` must outlive it.
+ExpertReader make_expert_reader(const Checkpoint& checkpoint, int threads, Progress progress);
 
 }  // namespace sluice

@@ -41,6 +41,7 @@ struct MailSignals {
   alignas(128) uint32_t posted = 0;
   int32_t layer = 0;
   int32_t rows = 0;
+  Swiglu swiglu;
   uint32_t timed_out = 0;
   alignas(128) uint32_t planned = 0;
   alignas(128) uint32_t finished = 0;

@@ -22,6 +22,8 @@
 namespace sluice {
 
 inline constexpr int kExpertAccumulators = 16;
+// The reply rows that a GPU serves with one reading of an expert.
+inline constexpr int kRowsPerExpertRead = 4;
 
 // Scales a block by the power of two that puts its largest magnitude in [2^13, 2^14). Inputs within 2^6 of that one
 // are kept exactly, and the integers split into two signed bytes. A block that is not finite gets a NaN step.

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/numa.h"
 #include "base/numeric.h"
 #include "base/system.h"
 #include "base/thread_pool.h"
@@ -53,6 +54,14 @@ TEST(System, HonoursTheTightestLimitOfAnyEnclosingGroup) {
   write_bytes(outer / "cpu.max", "50000 100000\n");
   EXPECT_EQ(available_host_memory(root.path()), 4000);
   EXPECT_EQ(usable_cores(root.path()), 1);
+}
+
+TEST(System, ListsTheMemoryNodesThatMayBeUsed) {
+  const TempFolder root;
+  EXPECT_TRUE(usable_memory_nodes(root.path()).empty());
+  write_bytes(root.path() / "proc/self/status",
+              "Mems_allowed:\t00000073\nMems_allowed_list:\t0-1,4,5-6\nThreads:\t9\n");
+  EXPECT_EQ(usable_memory_nodes(root.path()), (std::vector{0, 1, 4, 5, 6}));
 }
 
 TEST(Log, KeepsAMessageOnOneLine) {

@@ -1,60 +1,13 @@
+#include <gtest/gtest.h>
 #include <array>
+
 #include <set>
 
-#include "base/units.h"
 #include "memory/kv_cache.h"
-#include "memory/plan.h"
 #include "support/errors.h"
 
 namespace sluice {
 namespace {
-
-// 20 GiB are left for pages, of 128 tokens and 16 MiB each.
-MemoryNeeds roomy() {
-  return {.device = "Card",
-          .is_gpu = true,
-          .free_bytes = 80 * kGiB,
-          .weight_bytes = 58 * kGiB,
-          .scratch_bytes = 1536 * kMiB,
-          .page_bytes = 16 * kMiB,
-          .longest_window = 1 << 20,
-          .sequences = 4};
-}
-
-TEST(Plan, TheDefaultWindowLeavesSomeMemoryToOthers) {
-  MemoryNeeds needs = roomy();
-  EXPECT_EQ(plan_memory(needs).pages, 18 * 64);
-  EXPECT_EQ(plan_memory(needs).window, 18 * 64 * 128);
-  needs.is_gpu = false;
-  EXPECT_EQ(plan_memory(needs).pages, 10 * 64);
-}
-
-TEST(Plan, AChosenWindowMayTakeAllOfItButNoMore) {
-  MemoryNeeds needs = roomy();
-  needs.window = 20 * 64 * 128;
-  EXPECT_EQ(plan_memory(needs).pages, 20 * 64);
-  ++*needs.window;
-  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"Card", "16.0 MiB short", "--max-model-len to 163840 "}));
-}
-
-TEST(Plan, TakesNoMorePagesThanTheSequencesCanFill) {
-  MemoryNeeds needs = roomy();
-  needs.window = 129;
-  EXPECT_EQ(plan_memory(needs).pages, 8);
-}
-
-TEST(Plan, NamesTheShortfallOfAModelThatIsTooLarge) {
-  MemoryNeeds needs = roomy();
-  needs.weight_bytes = 231 * kGiB;
-  EXPECT_TRUE(fails_with([&] { plan_memory(needs); },
-                         {"weights 231.0 GiB", "80.0 GiB free", "153.0 GiB short", "--device cpu"}));
-}
-
-TEST(Plan, RefusesAWindowBeyondTheModels) {
-  MemoryNeeds needs = roomy();
-  needs.window = needs.longest_window + 1;
-  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"--max-model-len 1048577", "1048576"}));
-}
 
 TEST(KvCache, PlanesNeverOverlapAndTheLowestFreePageIsTaken) {
   const std::unique_ptr<Device> device = open_cpu_device();

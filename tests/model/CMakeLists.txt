@@ -1,1 +1,1 @@
-sluice_tests(model SOURCES loading_test.cpp same_bits_test.cpp LINK sluice_model test_support)
+sluice_tests(model SOURCES loading_test.cpp placement_test.cpp same_bits_test.cpp LINK sluice_model test_support)

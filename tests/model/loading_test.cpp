@@ -79,7 +79,8 @@ SLUICE_ON_EACH_BACKEND(Loading);
 // of an expert in place of its six scalars.
 TEST(LoadedSize, OfTheRelease) {
   const uint64_t expected = 248'369'266'176 + 774'144 * 2 + 57 * 128 * 6144 * 2 + 57 * 128 * (1536 * 4 - 6 * 4);
-  EXPECT_EQ(Weights::bytes_needed(*open_checkpoint("synthetic:full")), expected);
+  const std::unique_ptr<Checkpoint> release = open_checkpoint("synthetic:full");
+  EXPECT_EQ(Weights::dense_bytes(*release) + expert_layout(*release).bytes(), expected);
 }
 
 TEST(LoadedSize, OfTheReleasesCache) {

@@ -81,7 +81,7 @@ class ForcedModel {
   std::vector<Fingerprint> prompt(const std::vector<TokenRun>& runs, const std::function<void()>& between = {}) {
     const int rows = reserve(runs);
     model_.begin_prompt(runs);
-    while (!model_.advance_prompt(1)) {
+    while (!model_.advance_prompt()) {
       if (between) between();
     }
     std::vector<Fingerprint> prints;

@@ -8,7 +8,15 @@ import subprocess
 
 import pytest
 
-SIZES = {"--prompt-tokens": 40, "--context-tokens": 20, "--new-tokens": 4, "--repeats": 1, "--max-model-len": 256}
+SIZES = {
+    "--prompt-tokens": 40,
+    "--context-tokens": 130,
+    "--turn-tokens": 9,
+    "--new-tokens": 4,
+    "--repeats": 1,
+    "--max-model-len": 4096,
+    "--host-memory": "1G",
+}
 
 
 def bench(sluice, changes, *flags, stdout=subprocess.PIPE):
@@ -20,21 +28,40 @@ def bench(sluice, changes, *flags, stdout=subprocess.PIPE):
 def test_the_table_has_a_row_for_each_test_and_says_that_the_weights_are_random(sluice):
     run = bench(sluice, {"--streams": "1,3"})
     assert run.returncode == 0, run.stderr
-    title, heading, *rows = run.stdout.splitlines()
-    assert re.match(r"synthetic:tiny on CPU, .*random weights", title)
-    assert heading.split() == ["test", "streams", "prompt", "new", "tokens/s", "range"]
-    assert [" ".join(row.split()[:4]) for row in rows] == ["prefill 1 40 1", "decode 1 20 4", "decode 3 20 4"]
+    title, ceilings, heading, *rows = run.stdout.splitlines()
+    assert re.match(r"synthetic:tiny on CPU, .*random weights, synthetic routing", title)
+    assert re.fullmatch(r"ceilings: host memory [\d.]+ GB/s", ceilings)
+    assert heading.split() == ["test", "streams", "prompt", "new", "tokens/s", "of", "limit", "range"]
+    names = [" ".join(row.split()[:4]) for row in rows[::2]]
+    assert names == ["prefill 1 40 1", "decode 1 130 4", "decode 3 130 4", "turn 1 130 9"]
+    assert "a step takes" in rows[3]
 
 
 def test_json_gives_each_run_and_their_median(sluice):
-    run = bench(sluice, {"--streams": 2, "--repeats": 4}, "--json")
+    run = bench(sluice, {"--streams": 2, "--repeats": 4, "--prompt-tokens": 300}, "--json")
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert (report["model"], report["random_weights"]) == ("synthetic:tiny", True)
-    assert [(result["test"], result["streams"]) for result in report["results"]] == [("prefill", 1), ("decode", 2)]
+    assert (report["model"], report["random_weights"], report["routing"]) == ("synthetic:tiny", True, "synthetic")
+    prefill, decode, turn = report["results"]
+    assert (decode["streams"], decode["miss_rate"]) == (2, 0)
+    assert decode["share_of_limit"] > 0
+    assert prefill["computed_tokens"] == 300, "no run may find another's prompt cached"
+    assert turn["computed_tokens"] == 11, "all but the cached block"
     for result in report["results"]:
         assert len(result["runs"]) == 4
         assert result["tokens_per_second"] == statistics.median(result["runs"]) > 0
+
+
+def test_a_prompt_beside_a_stream_and_replayed_agents(sluice):
+    changes = {"--tests": "beside,agents", "--prompt-tokens": 600, "--history-tokens": 256, "--max-model-len": 16384}
+    run = bench(sluice, changes, "--json")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert report["results"][0]["stream"]["tokens_per_second"] > 0
+    main = [turn["cached_tokens"] for turn in report["agent_turns"] if turn["agent"] == 0]
+    others = [turn["cached_tokens"] for turn in report["agent_turns"] if turn["agent"] != 0]
+    assert main == [0, 256, 768, 1280]
+    assert (sum(others[:3]), others[3:]) == (2 * 4096, [4608] * 3)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +71,9 @@ def test_json_gives_each_run_and_their_median(sluice):
         ({"--streams": 33}, 2, "--max-num-seqs 33"),
         ({"--repeats": 0}, 2, "--repeats"),
         ({"--prompt-tokens": "8k"}, 2, "--prompt-tokens"),
-        ({"--max-model-len": 40}, 1, "window of 41 tokens"),
+        ({"--tests": "prefil"}, 2, "--tests"),
+        ({"--gpu-experts": 54}, 1, "--gpu-experts needs a GPU"),
+        ({"--max-model-len": 40, "--tests": "prefill"}, 1, "window of 41 tokens"),
         ({"--max-model-len": None, "--new-tokens": 2**24}, 1, "the window is 1048576"),
     ],
 )
@@ -58,7 +87,16 @@ def test_a_run_that_cannot_work_is_refused_before_the_load(sluice, changes, stat
 def test_streams_that_the_cache_cannot_hold_together_are_refused(sluice):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > 2**41:
         pytest.skip("this machine may have room for 1.2 TiB of cache")
-    run = bench(sluice, {"--max-model-len": None, "--context-tokens": 10**6, "--streams": 256, "--max-num-seqs": 256})
+    run = bench(
+        sluice,
+        {
+            "--max-model-len": None,
+            "--host-memory": None,
+            "--context-tokens": 10**6,
+            "--streams": 256,
+            "--max-num-seqs": 256,
+        },
+    )
     assert run.returncode == 1
     assert re.search("the cache holds|needs a window", run.stderr)  # the second where even one is too many
 

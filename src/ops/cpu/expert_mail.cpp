@@ -32,6 +32,7 @@ void post_picks(const ExpertMailArgs& args) {
   std::copy_n(work.picks, work.rows * work.picks_per_row, args.host.picks);
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
+  args.host.signals->swiglu = work.swiglu;
   std::atomic_ref(args.host.signals->posted) = ++args.device.state->posts;
 }
 

@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(ExpertMailArgs args)
   if (threadIdx.x != 0) return;
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
+  args.host.signals->swiglu = work.swiglu;
   const uint32_t post = __ldcg(&args.device.state->posts) + 1;
   args.device.state->posts = post;
   send_to_host(args.host.signals->posted, post);

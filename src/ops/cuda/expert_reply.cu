@@ -10,9 +10,9 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kStrips = 2;
-constexpr int kSharedPicks = kWarps;  // one warp finishes each
-constexpr int kWeightOffset = 12;     // added to twice an E2M1 value, to make it unsigned
+constexpr int kWeightOffset = 12;  // added to twice an E2M1 value, to make it unsigned
 constexpr int kQuantizeThreads = 256;
+static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
 static_assert(kWarps * (kTileColumns / kNvfp4Block) == kExpertAccumulators);
 static_assert(kStrips * kHalfStripRows == kNvfp4Block,
               "a block of threads makes one block of the down product's input");
@@ -207,7 +207,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
 template <bool kGated>
 void launch_product(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch) {
   const dim3 blocks((kGated ? args.shape.gate_up : args.shape.down).strips() / kStrips, args.rows * args.picks_per_row);
-  launch(context, args.rows == 1 ? expert_reply_kernel<kGated, 1> : expert_reply_kernel<kGated, kSharedPicks>,
+  launch(context, args.rows == 1 ? expert_reply_kernel<kGated, 1> : expert_reply_kernel<kGated, kRowsPerExpertRead>,
          {blocks, kWarps * kWarpSize}, args, scratch);
 }
 

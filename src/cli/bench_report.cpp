@@ -1,0 +1,153 @@
+#include "cli/bench_report.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+namespace sluice {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+ExpertCounters experts_of(const BenchResult& result) {
+  return result.timing.after.experts - result.timing.before.experts;
+}
+
+double miss_rate(const BenchResult& result) {
+  const ExpertCounters done = experts_of(result);
+  return static_cast<double>(done.misses) / static_cast<double>(std::max<int64_t>(done.hits + done.misses, 1));
+}
+
+// Where a decode step's time goes, in milliseconds, and what it moves.
+struct StepProfile {
+  explicit StepProfile(const BenchResult& result) : done(experts_of(result)) {
+    const Timing& timing = result.timing;
+    steps = static_cast<double>(std::max<int64_t>(timing.after.steps - timing.before.steps, 1));
+    whole = 1e3 * timing.seconds * result.streams / static_cast<double>(timing.tokens);
+    const double in_model = 1e3 * (timing.after.step_seconds - timing.before.step_seconds) / steps;
+    disk = 1e3 * done.disk_seconds / steps;
+    misses = 1e3 * done.miss_seconds / steps - disk;
+    device = in_model - misses - disk;
+    between = std::max(whole - in_model, 0.0);
+  }
+  double each(int64_t count) const { return static_cast<double>(count) / steps; }
+
+  ExpertCounters done;
+  double steps, whole, device, misses, disk, between;
+};
+
+std::string describe(const Ceilings& ceilings) {
+  std::vector<std::string> parts;
+  if (ceilings.gpu_read > 0) {
+    parts = {fmt::format("GPU memory {:.0f} GB/s", ceilings.gpu_read / 1e9),
+             fmt::format("GPU products {:.0f} TFLOP/s", ceilings.gpu_flops / 1e12),
+             fmt::format("link {:.1f} GB/s", ceilings.link / 1e9)};
+  }
+  parts.push_back(fmt::format("host memory {:.1f} GB/s", ceilings.host_read / 1e9));
+  return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+std::string detail_of(const BenchResult& result) {
+  if (result.shared) {
+    return fmt::format("the stream kept {:.0f}% of its {:.1f} tokens/s, and its longest gap was {:.0f} ms",
+                       100 * result.shared->stream_rate / result.shared->stream_rate_alone,
+                       result.shared->stream_rate_alone, 1e3 * result.shared->longest_gap);
+  }
+  if (result.test != "decode") {
+    const ExpertCounters done = experts_of(result);
+    return fmt::format("first token after {:.3f} s, with {} tokens computed, {} experts copied and {} read from disk",
+                       result.timing.seconds, result.timing.tokens, done.prompt_copies, done.disk_reads);
+  }
+  const StepProfile step(result);
+  std::string detail =
+      fmt::format("a step takes {:.2f} ms: device {:.2f}, misses {:.2f}, disk {:.2f}, between steps {:.2f}", step.whole,
+                  step.device, step.misses, step.disk, step.between);
+  if (step.done.misses == 0) return detail;
+  return detail + fmt::format(
+                      "\n    {:.1f}% of picks miss. Experts a step: {:.1f} on the CPU, {:.1f} shared, {:.1f} over the "
+                      "link, {:.1f} from disk, {:.1f} promoted",
+                      100 * miss_rate(result), step.each(step.done.on_cpu), step.each(step.done.shared),
+                      step.each(step.done.over_link), step.each(step.done.disk_reads), step.each(step.done.promotions));
+}
+
+Json to_json(const BenchResult& result) {
+  Json entry{
+      {"test", result.test},
+      {"streams", result.streams},
+      {"prompt_tokens", result.prompt_tokens},
+      {"new_tokens", result.new_tokens},
+      {"tokens_per_second", result.median()},
+      {"runs", result.rates},
+      {"seconds", result.timing.seconds},
+      {"share_of_limit", result.least_seconds > 0 ? Json(result.least_seconds / result.timing.seconds) : Json()}};
+  if (result.test == "decode") {
+    const StepProfile step(result);
+    entry["miss_rate"] = miss_rate(result);
+    entry["step_ms"] = {
+        {"device", step.device}, {"misses", step.misses}, {"disk", step.disk}, {"between", step.between}};
+    entry["experts_per_step"] = {{"on_cpu", step.each(step.done.on_cpu)},
+                                 {"shared", step.each(step.done.shared)},
+                                 {"over_link", step.each(step.done.over_link)},
+                                 {"from_disk", step.each(step.done.disk_reads)},
+                                 {"promoted", step.each(step.done.promotions)}};
+  } else {
+    entry["computed_tokens"] = result.timing.tokens;
+    entry["experts_copied"] = experts_of(result).prompt_copies;
+    entry["experts_from_disk"] = experts_of(result).disk_reads;
+  }
+  if (result.shared) {
+    entry["stream"] = {{"tokens_per_second", result.shared->stream_rate},
+                       {"tokens_per_second_alone", result.shared->stream_rate_alone},
+                       {"longest_gap_ms", 1e3 * result.shared->longest_gap}};
+  }
+  return entry;
+}
+
+}  // namespace
+
+void print_table(const BenchReport& report) {
+  fmt::print("{} on {}, {}{} cache\n", report.model, report.device,
+             report.random_weights ? "random weights, synthetic routing, " : "", report.cache_format);
+  fmt::print("ceilings: {}\n", describe(report.ceilings));
+  constexpr std::string_view kRow = "{:<8} {:>7} {:>7} {:>6} {:>10} {:>8}  {}\n";
+  if (!report.results.empty()) fmt::print(kRow, "test", "streams", "prompt", "new", "tokens/s", "of limit", "range");
+  for (const BenchResult& result : report.results) {
+    fmt::print(
+        kRow, result.test, result.streams, result.prompt_tokens, result.new_tokens,
+        fmt::format("{:.1f}", result.median()),
+        result.least_seconds > 0 ? fmt::format("{:.0f}%", 100 * result.least_seconds / result.timing.seconds) : "-",
+        fmt::format("{:.1f} to {:.1f}", result.rates.front(), result.rates.back()));
+    fmt::print("    {}\n", detail_of(result));
+  }
+  constexpr std::string_view kTurn = "{:<12} {:>7} {:>7} {:>14}\n";
+  if (!report.agent_turns.empty()) fmt::print(kTurn, "agent", "prompt", "cached", "first token, s");
+  for (const AgentTurn& turn : report.agent_turns) {
+    fmt::print(kTurn, turn.agent == 0 ? "main" : fmt::format("sub-agent {}", turn.agent), turn.prompt_tokens,
+               turn.cached_tokens, fmt::format("{:.3f}", turn.first_token_seconds));
+  }
+}
+
+void print_json(const BenchReport& report) {
+  Json json{{"model", report.model},
+            {"device", report.device},
+            {"random_weights", report.random_weights},
+            {"routing", report.random_weights ? "synthetic" : "model"},
+            {"kv_cache_dtype", report.cache_format},
+            {"ceilings",
+             {{"gpu_bytes_per_second", report.ceilings.gpu_read},
+              {"gpu_flops", report.ceilings.gpu_flops},
+              {"link_bytes_per_second", report.ceilings.link},
+              {"host_bytes_per_second", report.ceilings.host_read}}},
+            {"results", Json::array()}};
+  for (const BenchResult& result : report.results) json["results"].push_back(to_json(result));
+  for (const AgentTurn& turn : report.agent_turns) {
+    json["agent_turns"].push_back({{"agent", turn.agent},
+                                   {"prompt_tokens", turn.prompt_tokens},
+                                   {"cached_tokens", turn.cached_tokens},
+                                   {"first_token_seconds", turn.first_token_seconds}});
+  }
+  fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
+}
+
+}  // namespace sluice

@@ -1,0 +1,84 @@
+#include "engine/watchdog.h"
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "base/log.h"
+
+namespace sluice {
+
+class Watchdog::Line {
+ public:
+  explicit Line(Generator::Listener listener) : listener_(std::move(listener)) {}
+
+  void tell(GenerationUpdate update) {
+    const std::lock_guard lock(mutex_);
+    if (ended_) return;
+    ended_ = update.finish.has_value();
+    listener_(std::move(update));
+  }
+  void fail(const std::string& error) { tell({.finish = FinishReason::kError, .error = error}); }
+
+ private:
+  std::mutex mutex_;
+  Generator::Listener listener_;
+  bool ended_ = false;
+};
+
+Watchdog::Watchdog(std::function<uint64_t()> pulse, std::chrono::milliseconds patience)
+    : pulse_(std::move(pulse)), patience_(patience), thread_([this] { run(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Watchdog::set_busy(bool busy) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(busy_, busy) || !busy) return;
+  ++spells_;
+  wake_.notify_one();
+}
+
+Generator::Listener Watchdog::guard(Generator::Listener listener) {
+  const auto line = std::make_shared<Line>(std::move(listener));
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(lines_, [](const std::weak_ptr<Line>& other) { return other.expired(); });
+    lines_.push_back(line);
+  }
+  if (const std::optional<std::string> error = fault()) line->fail(*error);
+  return [line](GenerationUpdate update) { line->tell(std::move(update)); };
+}
+
+std::optional<std::string> Watchdog::fault() const {
+  const std::lock_guard lock(mutex_);
+  return fault_;
+}
+
+void Watchdog::run() {
+  std::unique_lock lock(mutex_);
+  for (bool stalled = false; !stalled;) {
+    wake_.wait(lock, [&] { return stopping_ || busy_; });
+    const std::pair before(spells_, pulse_());
+    if (wake_.wait_for(lock, patience_, [&] { return stopping_; })) return;
+    stalled = busy_ && before == std::pair(spells_, pulse_());
+  }
+  const std::string error =
+      fmt::format("the engine has made no progress for {} s: its device, a disk or a thread is stuck",
+                  std::chrono::duration<double>(patience_).count());
+  fault_ = error;
+  const std::vector<std::weak_ptr<Line>> lines = std::exchange(lines_, {});
+  lock.unlock();  // listeners may call back
+  log_error(error);
+  for (const std::weak_ptr<Line>& weak : lines) {
+    if (const std::shared_ptr<Line> line = weak.lock()) line->fail(error);
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/generator.h"
+
+namespace sluice {
+
+// Ends every request with an error if the engine's thread is stuck, as it can be in a read from a dead network share or
+// behind a hung GPU. It sleeps while the engine is idle.
+class Watchdog {
+ public:
+  // `pulse` changes whenever work advances. A stall is noticed after between one and two times `patience`.
+  Watchdog(std::function<uint64_t()> pulse, std::chrono::milliseconds patience);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+  void set_busy(bool busy);
+  // Returns the listener to give the engine. Whichever of the two ends the request first, it is ended once.
+  Generator::Listener guard(Generator::Listener listener);
+  std::optional<std::string> fault() const;
+
+ private:
+  class Line;
+
+  void run();
+
+  std::function<uint64_t()> pulse_;
+  std::chrono::milliseconds patience_;
+
+  mutable std::mutex mutex_;  // guards the five below
+  bool busy_ = false;
+  uint64_t spells_ = 0;  // of being busy
+  bool stopping_ = false;
+  std::optional<std::string> fault_;
+  std::vector<std::weak_ptr<Line>> lines_;
+
+  std::condition_variable wake_;
+  std::thread thread_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,96 @@
+#include "experts/calibration.h"
+
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <future>
+#include <vector>
+
+#include "base/stopwatch.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kRounds = 3;
+
+// Rows of zeros that all pick one expert.
+class Trial {
+ public:
+  Trial(Backend& backend, const ExpertShape& shape, std::span<const std::byte* const> experts)
+      : backend_(backend),
+        shape_(shape),
+        slots_(backend.device(), experts),
+        picks_(backend.device(), std::vector<int32_t>(kCalibrationRows)),
+        input_(backend.device(), std::vector<Bf16>(static_cast<size_t>(kCalibrationRows) * shape.hidden_width())),
+        out_(backend.device(), input_.size()) {}
+
+  void run(size_t index, int rows) {
+    backend_.expert_mlp({.rows = rows,
+                         .input = input_.data(),
+                         .picks = picks_.data(),
+                         .picks_per_row = 1,
+                         .slots = slots_.data() + index % slots_.size(),
+                         .experts = 1,
+                         .shape = shape_,
+                         .swiglu = {1, 1},
+                         .out = out_.data()});
+  }
+
+ private:
+  Backend& backend_;
+  ExpertShape shape_;
+  DeviceArray<const std::byte*> slots_;
+  DeviceArray<int32_t> picks_;
+  DeviceArray<Bf16> input_;
+  DeviceArray<Bf16> out_;
+};
+
+struct Times {
+  double gpu, cpu;  // in seconds for each expert
+};
+
+// Keeps the CPU at work, half a lap ahead so that neither finds the other's weights in a cache, until the GPU is done.
+Times race(Device& gpu, size_t experts, const std::function<void(size_t)>& queue, Trial& cpu, int cpu_rows) {
+  std::future<double> gpu_seconds = std::async(std::launch::async, [&] {
+    const Stopwatch watch;
+    for (size_t index = 0; index < experts; ++index) queue(index);
+    gpu.synchronize();
+    return watch.seconds();
+  });
+  const Stopwatch watch;
+  size_t done = 0;
+  do {
+    cpu.run(experts / 2 + done++, cpu_rows);
+  } while (gpu_seconds.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+  const double cpu_seconds = watch.seconds();
+  return {gpu_seconds.get() / static_cast<double>(experts), cpu_seconds / static_cast<double>(done)};
+}
+
+}  // namespace
+
+MissRates measure_miss_rates(Backend& gpu, Backend& cpu, const ExpertShape& shape,
+                             std::span<const std::byte* const> experts) {
+  Trial on_gpu(gpu, shape, experts);
+  Trial on_cpu(cpu, shape, experts);
+  const auto compute = [&](size_t index) { on_gpu.run(index, 1); };
+  const auto fetch = [&](size_t index) { gpu.read_memory({experts[index], shape.bytes()}); };
+  // The first round loads kernels and wakes threads.
+  const auto best_of_rounds = [&](const std::function<void(size_t)>& queue, int cpu_rows) {
+    Times best = race(gpu.device(), 1, queue, on_cpu, cpu_rows);
+    for (int round = 0; round < kRounds; ++round) {
+      const Times times = race(gpu.device(), experts.size(), queue, on_cpu, cpu_rows);
+      best = round == 0 ? times : Times{std::min(best.gpu, times.gpu), std::min(best.cpu, times.cpu)};
+    }
+    return best;
+  };
+  const Times one_row = best_of_rounds(fetch, 1);
+  const Times many_rows = best_of_rounds(compute, kCalibrationRows);
+  const double further_row = std::max(many_rows.cpu - one_row.cpu, one_row.cpu / 100) / (kCalibrationRows - 1);
+  const auto bytes = static_cast<double>(shape.bytes());
+  return {.cpu = bytes / one_row.cpu,
+          .cpu_more_rows = bytes / further_row,
+          .link = bytes / many_rows.gpu,
+          .fetch = bytes / one_row.gpu};
+}
+
+}  // namespace sluice

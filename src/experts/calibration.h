@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "experts/miss_split.h"
+#include "ops/backend.h"
+
+namespace sluice {
+
+inline constexpr int kCalibrationRows = 8;
+
+// Times both back ends on some NVFP4 experts in pinned memory, at once, since they draw on the same DRAM. The CPU's
+// must have scratch for kCalibrationRows reply rows. It takes about a tenth of a second.
+MissRates measure_miss_rates(Backend& gpu, Backend& cpu, const ExpertShape& shape,
+                             std::span<const std::byte* const> experts);
+
+}  // namespace sluice

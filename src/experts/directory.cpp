@@ -1,0 +1,194 @@
+#include "experts/directory.h"
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace sluice {
+namespace {
+
+// Heat falls to 1/e in this many steps, so it is about the number of misses that an absent expert will cause.
+constexpr float kHeatSteps = 100;
+constexpr float kDecay = 1 - 1 / kHeatSteps;
+// Keeps heat, which is multiplied at every step, out of the slow subnormal range.
+constexpr float kLeastHeat = 1e-6F;
+// What a move must gain in heat. With these two, synthetic routing gives a promotion for every three misses; twice as
+// many would save a seventh of the misses, and leave them no room on the link.
+constexpr float kLeastGain = 1;
+constexpr float kUrgentGain = 6;
+constexpr int kObservedPromptRows = 256;
+
+bool evictable(const ExpertPlace& place) { return place.on_device() && place.device_readers == 0 && !place.moving; }
+bool droppable(const ExpertPlace& place) { return place.on_host() && place.host_readers == 0 && !place.moving; }
+
+}  // namespace
+
+Directory::Directory(const ExpertLayout& layout, const ExpertTiers& tiers)
+    : layout_(layout),
+      uses_disk_(tiers.host_slots < host_slots_without_disk(layout.count(), layout.experts, tiers.fewest_device_slots)),
+      device_slots_(tiers.device_slots),
+      places_(layout.id_count()),
+      heat_(layout.id_count(), kLeastHeat) {
+  const int all = layout.count();
+  if (tiers.host_slots < fewest_host_slots(all, layout.experts) || tiers.host_slots > all || tiers.device_slots > all ||
+      tiers.fewest_device_slots > tiers.device_slots ||
+      (tiers.device_slots > 0 && tiers.fewest_device_slots < layout.experts)) {
+    fail("{} to {} device slots and {} host slots cannot serve {} experts, {} to a layer", tiers.fewest_device_slots,
+         tiers.device_slots, tiers.host_slots, all, layout.experts);
+  }
+  const int device_only = std::min(all - tiers.host_slots, std::max(tiers.device_slots - kMovingExperts, 0));
+  int placed = 0;
+  for (int expert = 0; expert < layout.experts; ++expert) {
+    for (int layer = layout.next_layer(0); layer >= 0; layer = layout.next_layer(layer + 1), ++placed) {
+      ExpertPlace& place = places_[layout.id(layer, expert)];
+      if (placed < device_only) {
+        place.device = placed;
+      } else if (placed < device_only + tiers.host_slots) {
+        place.host = placed - device_only;
+        // A slight preference, so that the free slots are filled evenly too.
+        heat_[layout.id(layer, expert)] *= 2 - static_cast<float>(expert) / static_cast<float>(layout.experts);
+      }
+    }
+  }
+  for (int slot = device_only; slot < tiers.device_slots; ++slot) free_device_.insert(slot);
+}
+
+void Directory::observe(int layer, std::span<const int32_t> experts) {
+  const std::span heat = std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
+  for (float& value : heat) value = std::max(value * kDecay, kLeastHeat);
+  for (const int32_t expert : experts) heat[expert] += 1;
+}
+
+void Directory::observe_prompt(int layer, std::span<const int32_t> picks) {
+  const size_t width = layout_.picks_per_row;
+  picks = picks.last(std::min(picks.size(), kObservedPromptRows * width));
+  for (size_t first = 0; first < picks.size(); first += width) observe(layer, picks.subspan(first, width));
+}
+
+void Directory::warm(std::span<const float> heat) {
+  if (heat.size() != heat_.size()) return;
+  std::ranges::transform(heat, heat_.begin(), [](float value) {
+    return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatSteps);
+  });
+}
+
+template <typename Eligible, typename Key>
+std::optional<ExpertId> Directory::least(const Eligible& eligible, const Key& key) const {
+  std::optional<ExpertId> best;
+  decltype(key(0)) best_key{};
+  for (ExpertId expert = 0; expert < std::ssize(places_); ++expert) {
+    if (!eligible(places_[expert])) continue;
+    if (const auto candidate = key(expert); !best || candidate < best_key) {
+      best = expert;
+      best_key = candidate;
+    }
+  }
+  return best;
+}
+
+std::optional<ExpertId> Directory::hottest_spare_copy() const {
+  return least([](const ExpertPlace& place) { return droppable(place) && place.on_device(); },
+               [&](ExpertId expert) { return -heat_[expert]; });
+}
+
+// Takes a free slot, or else evicts by rank and then by heat. Clean experts go first.
+template <typename Rank>
+int Directory::take_device_slot(const Rank& rank, int worst_rank) {
+  if (!free_device_.empty()) return free_device_.extract(free_device_.begin()).value();
+  const std::optional<ExpertId> victim = least(
+      [&](const ExpertPlace& place) {
+        return evictable(place) && place.device < device_slots_ && (place.on_host() || uses_disk_);
+      },
+      [&](ExpertId expert) {
+        const int own_rank = rank(expert);
+        return std::tuple(own_rank > worst_rank, !places_[expert].on_host(), own_rank, heat_[expert]);
+      });
+  if (!victim || rank(*victim) > worst_rank) return kNoSlot;
+  return std::exchange(places_[*victim].device, kNoSlot);
+}
+
+Move Directory::begin(Move::Kind kind, ExpertId expert, int slot) {
+  places_[expert].moving = true;
+  return {kind, expert, slot};
+}
+
+void Directory::finish(const Move& move) {
+  ExpertPlace& place = places_[move.expert];
+  (move.to_device() ? place.device : place.host) = move.slot;
+  place.moving = false;
+}
+
+std::optional<Move> Directory::promote() {
+  const std::optional<ExpertId> hottest =
+      least([](const ExpertPlace& place) { return place.on_host() && !place.on_device() && !place.moving; },
+            [&](ExpertId expert) { return -heat_[expert]; });
+  if (!hottest) return std::nullopt;
+  if (!free_device_.empty()) {
+    return begin(Move::Kind::kUpload, *hottest, free_device_.extract(free_device_.begin()).value());
+  }
+  const std::optional<ExpertId> coldest =
+      least([](const ExpertPlace& place) { return evictable(place) && place.on_host(); },
+            [&](ExpertId expert) { return heat_[expert]; });
+  if (!coldest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
+  Move move = begin(Move::Kind::kUpload, *hottest, std::exchange(places_[*coldest].device, kNoSlot));
+  move.urgent = heat_[*hottest] >= heat_[*coldest] + kUrgentGain;
+  return move;
+}
+
+std::optional<Move> Directory::write_back() {
+  const std::optional<ExpertId> coldest =
+      least([](const ExpertPlace& place) { return place.on_device() && !place.on_host() && !place.moving; },
+            [&](ExpertId expert) { return heat_[expert]; });
+  const std::optional<ExpertId> hottest = coldest ? hottest_spare_copy() : std::nullopt;
+  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
+  return begin(Move::Kind::kWriteBack, *coldest, std::exchange(places_[*hottest].host, kNoSlot));
+}
+
+std::optional<Move> Directory::stage(ExpertId expert, int layer, bool guess) {
+  // The layers that the prompt has passed give way first, and last those up to the one being copied.
+  const int horizon = std::max(layout_.layer_of(expert), layout_.next_layer(layer + 1));
+  const auto rank = [&](ExpertId victim) {
+    const int own_layer = layout_.layer_of(victim);
+    if (own_layer < layer) return 0;
+    return own_layer > horizon ? 1 : 2;
+  };
+  const int slot = take_device_slot(rank, guess ? 1 : 2);
+  if (slot == kNoSlot) return std::nullopt;
+  return begin(Move::Kind::kUpload, expert, slot);
+}
+
+Move Directory::read(ExpertId expert) {
+  // A few clean experts are kept, or there could be no promotions.
+  const auto clean =
+      std::ranges::count_if(places_, [](const auto& place) { return place.on_device() && place.on_host(); });
+  std::optional<ExpertId> victim = clean > kMovingExperts ? hottest_spare_copy() : std::nullopt;
+  if (!victim)
+    victim = least(droppable, [&](ExpertId other) { return std::pair(places_[other].on_device(), heat_[other]); });
+  if (!victim) fail("every host slot of the expert store is in use");
+  return begin(Move::Kind::kRead, expert, std::exchange(places_[*victim].host, kNoSlot));
+}
+
+std::vector<Move> Directory::limit_device_slots(int count) {
+  for (int slot = device_slots_; slot < count; ++slot) free_device_.insert(slot);
+  free_device_.erase(free_device_.lower_bound(count), free_device_.end());
+  device_slots_ = count;
+
+  std::vector<Move> moves;
+  for (ExpertId expert = 0; expert < std::ssize(places_); ++expert) {
+    ExpertPlace& place = places_[expert];
+    if (place.device < count) continue;
+    // With the disk in use there may be more to move than slots to move to.
+    const int slot = place.on_host() ? kNoSlot : take_device_slot([](ExpertId) { return 0; }, 0);
+    if (slot == kNoSlot) {
+      place.device = kNoSlot;
+    } else {
+      moves.push_back(begin(Move::Kind::kShift, expert, slot));
+    }
+  }
+  return moves;
+}
+
+}  // namespace sluice

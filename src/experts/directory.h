@@ -1,0 +1,91 @@
+#pragma once
+
+// Where each expert is, how hot it is, and which should give way. It is plain data: it moves no byte and has no lock.
+//
+// An expert on the device is `clean` if the host has a copy too. Only a clean one can be evicted without going to the
+// disk. Where host memory is short there are few of those, and two kinds of move keep them the right ones: a promotion
+// replaces the coldest clean expert with the hottest absent one, and a write-back gives the host slot of the hottest
+// clean expert to the coldest that has none. Together they make a swap, during which both experts stay usable.
+
+#include <optional>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "experts/expert_layout.h"
+#include "memory/expert_tiers.h"
+
+namespace sluice {
+
+inline constexpr int kNoSlot = -1;
+
+struct ExpertPlace {
+  int device = kNoSlot;
+  int host = kNoSlot;
+  // A copy that has readers, even one that has yet to arrive, is not evicted.
+  int device_readers = 0;
+  int host_readers = 0;
+  bool moving = false;
+
+  bool on_device() const { return device != kNoSlot; }
+  bool on_host() const { return host != kNoSlot; }
+};
+
+// A copy under way. Until it is finished, its source is held and its slot belongs to nobody.
+struct Move {
+  enum class Kind { kUpload, kWriteBack, kRead, kShift };  // kRead is from the file, and kShift within the device
+  Kind kind = Kind::kUpload;
+  ExpertId expert = 0;
+  int slot = kNoSlot;
+  bool urgent = false;  // worth delaying a step's own misses for
+
+  bool to_device() const { return kind == Kind::kUpload || kind == Kind::kShift; }
+};
+
+class Directory {
+ public:
+  // Starts with every layer equally spread. Device slots that will hold copies of the host's experts start free.
+  Directory(const ExpertLayout& layout, const ExpertTiers& tiers);
+
+  bool uses_disk() const { return uses_disk_; }
+  bool has_free_device_slot() const { return !free_device_.empty(); }
+  ExpertPlace& operator[](ExpertId expert) { return places_[expert]; }
+  const ExpertPlace& operator[](ExpertId expert) const { return places_[expert]; }
+
+  // Heat is the decayed count of the steps that used an expert. `experts` are one step's, within the layer, once each.
+  void observe(int layer, std::span<const int32_t> experts);
+  // A prompt's last rows count as steps, since they foretell its reply.
+  void observe_prompt(int layer, std::span<const int32_t> picks);
+  const std::vector<float>& heat() const { return heat_; }
+  void warm(std::span<const float> heat);
+
+  // Each of these begins a move, if it is possible and worth while.
+  std::optional<Move> promote();
+  std::optional<Move> write_back();
+  // Uploads an expert for a prompt that has reached `layer`. A guess evicts nothing that is about to be used.
+  std::optional<Move> stage(ExpertId expert, int layer, bool guess);
+  // Throws if every host slot is held, which the tiers' least sizes rule out.
+  Move read(ExpertId expert);
+  void finish(const Move& move);
+
+  // No move may be under way, and no expert held. Returns the moves that must finish before the slots are clear.
+  std::vector<Move> limit_device_slots(int count);
+  int device_slots() const { return device_slots_; }
+
+ private:
+  template <typename Eligible, typename Key>
+  std::optional<ExpertId> least(const Eligible& eligible, const Key& key) const;
+  std::optional<ExpertId> hottest_spare_copy() const;
+  template <typename Rank>
+  int take_device_slot(const Rank& rank, int worst_rank);
+  Move begin(Move::Kind kind, ExpertId expert, int slot);
+
+  const ExpertLayout& layout_;
+  bool uses_disk_;
+  int device_slots_;
+  std::vector<ExpertPlace> places_;
+  std::vector<float> heat_;
+  std::set<int> free_device_;
+};
+
+}  // namespace sluice

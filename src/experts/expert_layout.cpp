@@ -1,0 +1,24 @@
+#include "experts/expert_layout.h"
+
+#include <algorithm>
+
+namespace sluice {
+
+int ExpertLayout::count() const {
+  return experts * static_cast<int>(std::ranges::count_if(layers, &ExpertShape::bytes));
+}
+
+uint64_t ExpertLayout::bytes() const {
+  uint64_t total = 0;
+  for (const ExpertShape& shape : layers) total += shape.bytes() * experts;
+  return total;
+}
+
+uint64_t ExpertLayout::slot_bytes() const { return std::ranges::max(layers, {}, &ExpertShape::bytes).bytes(); }
+
+int ExpertLayout::next_layer(int layer) const {
+  while (layer < std::ssize(layers) && layers[layer].bytes() == 0) ++layer;
+  return layer < std::ssize(layers) ? layer : -1;
+}
+
+}  // namespace sluice

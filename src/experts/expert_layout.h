@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "ops/expert_mlp.h"
+
+namespace sluice {
+
+// layer * experts + expert, counting the layers that have none.
+using ExpertId = int;
+
+// A model's routed experts.
+struct ExpertLayout {
+  std::vector<ExpertShape> layers;  // empty shapes for the dense ones
+  int experts = 0;                  // in each of the others
+  int picks_per_row = 0;
+
+  int count() const;
+  uint64_t bytes() const;
+  uint64_t slot_bytes() const;
+  // The first layer with experts from `layer` on, or -1.
+  int next_layer(int layer) const;
+
+  ExpertId id(int layer, int expert) const { return layer * experts + expert; }
+  int layer_of(ExpertId id) const { return id / experts; }
+  ExpertId id_count() const { return static_cast<int>(layers.size()) * experts; }
+
+  // Fills in what the decoder does not know.
+  ExpertMlpArgs complete(ExpertMlpArgs args, int layer, const std::byte* const* slots) const {
+    args.slots = slots;
+    args.experts = experts;
+    args.shape = layers[layer];
+    return args;
+  }
+};
+
+// An expert to be read from the checkpoint and packed.
+struct ExpertRead {
+  int layer = 0;
+  int expert = 0;
+  std::byte* place = nullptr;
+  bool on_host = false;
+};
+
+// Reads into host memory, from any thread, without calling the device's driver.
+using ExpertReader = std::function<void(std::span<const ExpertRead>)>;
+
+}  // namespace sluice

@@ -1,0 +1,56 @@
+#include "experts/miss_split.h"
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+
+namespace sluice {
+namespace {
+
+constexpr double kNever = 1e9;  // seconds
+
+double seconds(size_t bytes, double rate) { return rate > 0 ? static_cast<double>(bytes) / rate : kNever; }
+
+}  // namespace
+
+void split_misses(std::span<Miss> misses, const ExpertShape& shape, const MissRates& rates) {
+  // Only NVFP4 has an arithmetic that the CPU and the GPU share.
+  if (!shape.is_nvfp4()) {
+    for (Miss& miss : misses) miss.way = MissWay::kLink;
+    return;
+  }
+  const auto on_cpu = [&](const Miss& miss, size_t bytes) {
+    return seconds(bytes, rates.cpu) + (miss.rows - 1) * seconds(bytes, rates.cpu_more_rows);
+  };
+  // Further rows cost the CPU more than they cost the link, so the link takes the experts with most.
+  std::ranges::sort(misses, std::greater(), &Miss::rows);
+  const int count = static_cast<int>(misses.size());
+  double cpu_time = 0;
+  for (const Miss& miss : misses) cpu_time += on_cpu(miss, shape.bytes());
+  double link_time = 0;
+
+  double best_time = std::numeric_limits<double>::infinity();
+  int best_linked = 0;
+  int best_shared = 0;
+  for (int linked = 0; linked <= count; ++linked) {
+    double cpu_saved = 0;
+    for (int shared = 0; shared <= std::min(kLandings, count - linked); ++shared) {
+      if (shared > 0) cpu_saved += on_cpu(misses[linked + shared - 1], shape.down.bytes());
+      const double time = std::max(cpu_time - cpu_saved, link_time + shared * seconds(shape.down.bytes(), rates.fetch));
+      if (time >= best_time) continue;
+      best_time = time;
+      best_linked = linked;
+      best_shared = shared;
+    }
+    if (linked == count) break;
+    cpu_time -= on_cpu(misses[linked], shape.bytes());
+    link_time += ceil_div(misses[linked].rows, kRowsPerExpertRead) * seconds(shape.bytes(), rates.link);
+  }
+  for (int index = 0; index < count; ++index) {
+    misses[index].way = index < best_linked                 ? MissWay::kLink
+                        : index < best_linked + best_shared ? MissWay::kShared
+                                                            : MissWay::kCpu;
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+
+#include "ops/expert_mail.h"
+
+namespace sluice {
+
+// In bytes of weights a second, with the CPU and the link both at work. A way whose rate is 0 is not used.
+struct MissRates {
+  double cpu = 0;
+  double cpu_more_rows = 0;  // for each row after the first
+  double link = 0;           // for an expert that the device computes from host memory
+  double fetch = 0;          // for a down matrix that it copies
+};
+
+enum class MissWay { kLink, kShared, kCpu };  // see ops/expert_mail.h
+
+struct Miss {
+  int expert = 0;
+  int rows = 0;
+  MissWay way = MissWay::kCpu;
+};
+
+// Chooses the ways that let a layer's misses end soonest, and sorts them by way. At most kLandings are shared.
+void split_misses(std::span<Miss> misses, const ExpertShape& shape, const MissRates& rates);
+
+}  // namespace sluice

@@ -1,0 +1,238 @@
+#include "experts/mover.h"
+
+#include <algorithm>
+
+#include "base/stopwatch.h"
+#include "base/units.h"
+
+namespace sluice {
+namespace {
+
+// About 40 microseconds of PCIe 5, which is the most that a miss waits for a promotion.
+constexpr uint64_t kPieceBytes = 2 * kMiB;
+// With many streams there is always a miss, and promotions must still be made.
+constexpr double kLongestPauseSeconds = 1e-3;
+// A pass of 2,048 rows or more guesses at all 128 experts, and one of a few rows at none.
+constexpr int kRowsPerGuess = 16;
+
+}  // namespace
+
+Mover::Mover(Shelves& shelves, Device& device)
+    : shelves_(shelves), lanes_{device.open_lane(), device.open_lane()}, thread_([this] { run(); }) {}
+
+Mover::~Mover() {
+  {
+    const Lock lock(shelves_.mutex);
+    stopping_ = true;
+  }
+  shelves_.changed.notify_all();
+  thread_.join();
+}
+
+void Mover::reconsider() {
+  {
+    const Lock lock(shelves_.mutex);
+    settled_ = false;
+  }
+  shelves_.changed.notify_all();
+}
+
+void Mover::settle() {
+  Lock lock(shelves_.mutex);
+  shelves_.await(lock, [&] { return settled_; });
+}
+
+void Mover::begin_pass(int rows) {
+  const Lock lock(shelves_.mutex);
+  pass_rows_ = rows;
+  layer_ = 0;
+  guess(shelves_.layout.next_layer(0));
+  shelves_.changed.notify_all();
+}
+
+void Mover::guess(int layer) {
+  guesses_.clear();
+  for (int expert = 0; layer >= 0 && expert < shelves_.layout.experts; ++expert) {
+    const ExpertId id = shelves_.layout.id(layer, expert);
+    if (!shelves_.directory[id].on_device()) guesses_.push_back(id);
+  }
+  std::ranges::sort(guesses_, {}, [&](ExpertId id) { return shelves_.directory.heat()[id]; });
+  guesses_.erase(guesses_.begin(),
+                 guesses_.end() - std::min<ptrdiff_t>(pass_rows_ / kRowsPerGuess, std::ssize(guesses_)));
+}
+
+void Mover::need(int layer, std::span<const int32_t> experts) {
+  const Lock lock(shelves_.mutex);
+  release(lock);
+  layer_ = layer;
+  for (const int32_t expert : experts) {
+    ++shelves_.directory[needed_.emplace_back(shelves_.layout.id(layer, expert))].device_readers;
+  }
+  guess(shelves_.layout.next_layer(layer + 1));
+  shelves_.changed.notify_all();
+}
+
+void Mover::await_needed(const std::byte** slots) {
+  Lock lock(shelves_.mutex);
+  shelves_.await(lock, [&] {
+    return std::ranges::all_of(needed_, [&](ExpertId id) { return shelves_.directory[id].on_device(); });
+  });
+  for (const ExpertId id : needed_) {
+    slots[id % shelves_.layout.experts] = shelves_.device_slot(shelves_.directory[id].device);
+  }
+}
+
+void Mover::release(const Lock& /*lock*/) {
+  for (const ExpertId id : needed_) --shelves_.directory[id].device_readers;
+  needed_.clear();
+}
+
+void Mover::release_needed() {
+  const Lock lock(shelves_.mutex);
+  release(lock);
+  ++layer_;
+  shelves_.changed.notify_all();
+}
+
+void Mover::end_pass() {
+  const Lock lock(shelves_.mutex);
+  release(lock);
+  guesses_.clear();
+  pass_rows_ = 0;
+  settled_ = false;
+  shelves_.changed.notify_all();
+}
+
+void Mover::limit_device_slots(int count) {
+  Lock lock(shelves_.mutex);
+  if (count == shelves_.directory.device_slots()) return;
+  limit_ = count;
+  shelves_.changed.notify_all();
+  shelves_.await(lock, [&] { return !limit_; });
+}
+
+void Mover::run() {
+  Lock lock(shelves_.mutex);
+  try {
+    while (!stopping_) {
+      shelves_.throw_if_faulty(lock);
+      if (!limit_ && flights_.size() < lanes_.size() && stage_next(lock)) continue;
+      if (!flights_.empty()) {
+        land_oldest(lock);
+      } else if (limit_) {
+        apply_limit(lock, *limit_);
+      } else if (pass_rows_ > 0 || settled_) {
+        shelves_.changed.wait(lock);
+      } else if (!rebalance(lock)) {
+        settled_ = true;
+        shelves_.changed.notify_all();
+      }
+    }
+  } catch (const std::exception& error) {
+    if (!lock.owns_lock()) lock.lock();
+    shelves_.record_fault(lock, error.what());
+  }
+}
+
+// Returns false, without having released the lock, if there is nothing to do yet.
+bool Mover::stage_next(Lock& lock) {
+  const auto absent = [&](ExpertId id) {
+    return !shelves_.directory[id].on_device() && !shelves_.directory[id].moving;
+  };
+  if (const auto needed = std::ranges::find_if(needed_, absent); needed != needed_.end()) {
+    return stage(lock, *needed, false);
+  }
+  while (!guesses_.empty() && !absent(guesses_.back())) guesses_.pop_back();
+  return !guesses_.empty() && stage(lock, guesses_.back(), true);
+}
+
+bool Mover::stage(Lock& lock, ExpertId expert, bool guess) {
+  ExpertPlace& place = shelves_.directory[expert];
+  if (!place.on_host()) {
+    ++place.host_readers;
+    shelves_.bring_to_host(lock, {&expert, 1});
+    --place.host_readers;
+    return true;
+  }
+  const std::optional<Move> move = shelves_.directory.stage(expert, layer_, guess);
+  if (!move) return false;
+  // The next copy waits on the other lane, so the link stays busy while this thread wakes.
+  CopyLane* lane = lanes_[!flights_.empty() && flights_.back().lane == lanes_[0].get() ? 1 : 0].get();
+  flights_.push_back({*move, lane});
+  const auto [from, to] = ends_of(*move);
+  lock.unlock();
+  lane->start(to, from, shelves_.bytes_of(expert));
+  lock.lock();
+  return true;
+}
+
+void Mover::land_oldest(Lock& lock) {
+  const Flight flight = flights_.front();
+  flights_.pop_front();
+  lock.unlock();
+  flight.lane->wait();
+  lock.lock();
+  shelves_.directory.finish(flight.move);
+  ++shelves_.counters.prompt_copies;
+  shelves_.changed.notify_all();
+}
+
+// A promotion and a write-back use the link's two directions at once.
+bool Mover::rebalance(Lock& lock) {
+  std::vector<Move> moves;
+  if (const auto move = shelves_.directory.promote()) moves.push_back(*move);
+  if (const auto move = shelves_.directory.write_back()) moves.push_back(*move);
+  if (moves.empty()) return false;
+  copy_in_pieces(moves, lock);
+  for (const Move& move : moves) {
+    shelves_.directory.finish(move);
+    ++(move.to_device() ? shelves_.counters.promotions : shelves_.counters.write_backs);
+  }
+  shelves_.changed.notify_all();
+  return true;
+}
+
+void Mover::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
+  std::array<std::pair<const std::byte*, std::byte*>, 2> ends;
+  std::ranges::transform(moves, ends.begin(), [&](const Move& move) { return ends_of(move); });
+  lock.unlock();
+  for (uint64_t offset = 0, started = 1; started > 0; offset += kPieceBytes) {
+    for (const Stopwatch watch;
+         !moves[0].urgent && shelves_.serving_misses && watch.seconds() < kLongestPauseSeconds;) {
+      std::this_thread::yield();
+    }
+    started = 0;
+    for (size_t index = 0; index < moves.size(); ++index) {
+      const uint64_t bytes = shelves_.bytes_of(moves[index].expert);
+      if (offset >= bytes) continue;
+      lanes_[index]->start(ends[index].second + offset, ends[index].first + offset,
+                           std::min(kPieceBytes, bytes - offset));
+      ++started;
+    }
+    for (const auto& lane : lanes_) lane->wait();
+  }
+  lock.lock();
+}
+
+// The engine's thread is waiting and no step is running, so the lock may as well be kept.
+void Mover::apply_limit(Lock& /*lock*/, int count) {
+  shelves_.counters.displaced += std::max(shelves_.directory.device_slots() - count, 0);
+  const std::vector<Move> moves = shelves_.directory.limit_device_slots(count);
+  for (const Move& move : moves) {
+    const auto [from, to] = ends_of(move);
+    lanes_[0]->start(to, from, shelves_.bytes_of(move.expert));
+  }
+  lanes_[0]->wait();
+  for (const Move& move : moves) shelves_.directory.finish(move);
+  limit_.reset();
+  settled_ = false;
+  shelves_.changed.notify_all();
+}
+
+std::pair<const std::byte*, std::byte*> Mover::ends_of(const Move& move) const {
+  const ExpertPlace& place = shelves_.directory[move.expert];
+  return {move.kind == Move::Kind::kUpload ? shelves_.host_slot(place.host) : shelves_.device_slot(place.device),
+          move.to_device() ? shelves_.device_slot(move.slot) : shelves_.host_slot(move.slot)};
+}
+
+}  // namespace sluice

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <thread>
+
+#include "experts/shelves.h"
+
+namespace sluice {
+
+// The thread that copies experts between the tiers. During a prompt pass it brings in what the pass needs, and then
+// what its next layer probably will. Otherwise it promotes hot experts, in small pieces between the steps' own misses,
+// and sleeps once there is nothing worth moving. The engine's thread makes every call.
+class Mover {
+ public:
+  Mover(Shelves& shelves, Device& device);
+  ~Mover();
+  Mover(const Mover&) = delete;
+  Mover& operator=(const Mover&) = delete;
+
+  // Says that heat has changed, or that slots have been released.
+  void reconsider();
+  // Waits until there is nothing to move.
+  void settle();
+
+  void begin_pass(int rows);
+  // Holds these experts of `layer` on the device, in place of those held before, whose readers must have finished.
+  void need(int layer, std::span<const int32_t> experts);
+  // Waits for them, and sets their entries of `slots`.
+  void await_needed(const std::byte** slots);
+  void release_needed();
+  void end_pass();
+
+  // Waits until the device's slots from `count` up are clear, or gives it more.
+  void limit_device_slots(int count);
+
+ private:
+  struct Flight {
+    Move move;
+    CopyLane* lane;
+  };
+
+  void run();
+  bool stage_next(Lock& lock);
+  bool stage(Lock& lock, ExpertId expert, bool guess);
+  void land_oldest(Lock& lock);
+  bool rebalance(Lock& lock);
+  void apply_limit(Lock& lock, int count);
+  void copy_in_pieces(std::span<const Move> moves, Lock& lock);
+  void guess(int layer);
+  void release(const Lock& lock);
+  // The move's source, which needs the lock, and its destination.
+  std::pair<const std::byte*, std::byte*> ends_of(const Move& move) const;
+
+  Shelves& shelves_;
+  std::array<std::unique_ptr<CopyLane>, 2> lanes_;
+  std::deque<Flight> flights_;
+
+  // The shelves' mutex guards these.
+  bool stopping_ = false;
+  bool settled_ = false;
+  std::optional<int> limit_;
+  int pass_rows_ = 0;  // 0 between passes
+  int layer_ = 0;
+  std::vector<ExpertId> needed_;
+  std::vector<ExpertId> guesses_;  // the likeliest last
+
+  std::thread thread_;
+};
+
+}  // namespace sluice

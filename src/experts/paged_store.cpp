@@ -1,0 +1,67 @@
+#include <utility>
+
+#include "experts/expert_store.h"
+#include "experts/shelves.h"
+#include "experts/tally.h"
+
+namespace sluice {
+namespace {
+
+// The CPU's work is done as it is queued, so the picks can be read at once and nothing needs holding afterwards.
+class PagedStore final : public ExpertStore {
+ public:
+  PagedStore(Backend& backend, ExpertLayout layout, int slots, ExpertReader reader)
+      : backend_(backend),
+        shelves_(std::move(layout), {.host_slots = slots}, {}, std::move(reader)),
+        tally_(shelves_.layout.experts),
+        slots_(shelves_.layout.experts) {}
+
+  std::vector<ExpertRead> first_reads() const override { return shelves_.first_reads(); }
+
+  void run(int layer, ExpertMlpArgs args) override {
+    const std::span picks(args.picks, static_cast<size_t>(args.rows) * args.picks_per_row);
+    const bool reply = args.kind == RowKind::kReply;
+    Directory& directory = shelves_.directory;
+    ExpertCounters& counters = shelves_.counters;
+    tally_.count(picks);
+
+    Lock lock(shelves_.mutex);
+    reply ? directory.observe(layer, tally_.experts()) : directory.observe_prompt(layer, picks);
+    std::vector<ExpertId> picked;
+    for (const int32_t expert : tally_.experts()) {
+      ExpertPlace& place = directory[picked.emplace_back(shelves_.layout.id(layer, expert))];
+      ++place.host_readers;
+      if (reply) (place.on_host() ? counters.hits : counters.misses) += tally_.rows(expert);
+    }
+    const double seconds = shelves_.bring_to_host(lock, picked);
+    counters.disk_seconds += reply ? seconds : 0;
+    counters.miss_seconds = counters.disk_seconds;
+    for (const ExpertId id : picked) {
+      slots_[id % shelves_.layout.experts] = shelves_.host_slot(directory[id].host);
+      --directory[id].host_readers;
+    }
+    lock.unlock();
+    backend_.expert_mlp(shelves_.layout.complete(args, layer, slots_.data()));
+  }
+
+  ExpertCounters counters() const override {
+    const Lock lock(shelves_.mutex);
+    return shelves_.counters;
+  }
+  std::vector<float> heat() const override { return shelves_.directory.heat(); }
+  void warm(std::span<const float> heat) override { shelves_.directory.warm(heat); }
+
+ private:
+  Backend& backend_;
+  Shelves shelves_;
+  Tally tally_;
+  std::vector<const std::byte*> slots_;
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertStore> make_paged_store(Backend& backend, ExpertLayout layout, int slots, ExpertReader reader) {
+  return std::make_unique<PagedStore>(backend, std::move(layout), slots, std::move(reader));
+}
+
+}  // namespace sluice

@@ -1,0 +1,52 @@
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "experts/expert_store.h"
+
+namespace sluice {
+namespace {
+
+class ResidentStore final : public ExpertStore {
+ public:
+  ResidentStore(Backend& backend, ExpertLayout layout)
+      : backend_(backend), layout_(std::move(layout)), memory_(backend.device().allocate(layout_.bytes())) {
+    std::vector<const std::byte*> slots(layout_.id_count());
+    for (const ExpertRead& read : first_reads()) slots[layout_.id(read.layer, read.expert)] = read.place;
+    slots_ = {backend.device(), slots};
+  }
+
+  std::vector<ExpertRead> first_reads() const override {
+    std::vector<ExpertRead> reads;
+    std::byte* place = memory_.get();
+    for (int layer = layout_.next_layer(0); layer >= 0; layer = layout_.next_layer(layer + 1)) {
+      for (int expert = 0; expert < layout_.experts; ++expert) {
+        reads.push_back({layer, expert, std::exchange(place, place + layout_.layers[layer].bytes())});
+      }
+    }
+    return reads;
+  }
+
+  void run(int layer, ExpertMlpArgs args) override {
+    backend_.expert_mlp(layout_.complete(args, layer, slots_.data() + layout_.id(layer, 0)));
+  }
+
+  void begin_step(int rows) override { hits_ += int64_t{rows} * picks_per_token_; }
+  ExpertCounters counters() const override { return {.hits = hits_}; }
+
+ private:
+  Backend& backend_;
+  ExpertLayout layout_;
+  Buffer memory_;
+  DeviceArray<const std::byte*> slots_;
+  int picks_per_token_ = layout_.count() / std::max(layout_.experts, 1) * layout_.picks_per_row;
+  std::atomic<int64_t> hits_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertStore> make_resident_store(Backend& backend, ExpertLayout layout) {
+  return std::make_unique<ResidentStore>(backend, std::move(layout));
+}
+
+}  // namespace sluice

@@ -1,0 +1,76 @@
+#include "experts/shelves.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "base/stopwatch.h"
+
+namespace sluice {
+
+Shelves::Shelves(ExpertLayout experts, const ExpertTiers& tiers, std::span<std::byte> arena, ExpertReader reader)
+    : layout(std::move(experts)),
+      directory(layout, tiers),
+      slot_bytes_(layout.slot_bytes()),
+      most_device_slots_(tiers.device_slots),
+      arena_(arena),
+      host_buffer_(open_cpu_device()->allocate(tiers.host_slots * slot_bytes_)),
+      host_(host_buffer_.get(), tiers.host_slots * slot_bytes_),
+      reader_(std::move(reader)) {}
+
+int Shelves::device_slots_beside(uint64_t lent_bytes) const {
+  return static_cast<int>(std::min<uint64_t>((arena_.size() - lent_bytes) / slot_bytes_, most_device_slots_));
+}
+
+std::vector<ExpertRead> Shelves::first_reads() const {
+  std::vector<ExpertRead> reads;
+  for (ExpertId id = 0; id < layout.id_count(); ++id) {
+    const ExpertPlace& place = directory[id];
+    if (!place.on_device() && !place.on_host()) continue;
+    reads.push_back({layout.layer_of(id), id % layout.experts,
+                     place.on_host() ? host_slot(place.host) : device_slot(place.device), place.on_host()});
+  }
+  return reads;
+}
+
+double Shelves::bring_to_host(Lock& lock, std::span<const ExpertId> experts) {
+  const auto arrived = [&] {
+    return std::ranges::all_of(experts, [&](ExpertId id) { return directory[id].on_host(); });
+  };
+  throw_if_faulty(lock);
+  if (arrived()) return 0;
+
+  const Stopwatch watch;
+  std::vector<Move> moves;
+  std::vector<ExpertRead> reads;
+  for (const ExpertId id : experts) {
+    if (directory[id].on_host() || directory[id].moving) continue;
+    moves.push_back(directory.read(id));
+    reads.push_back({layout.layer_of(id), id % layout.experts, host_slot(moves.back().slot), true});
+  }
+  lock.unlock();
+  try {
+    reader_(reads);
+  } catch (const std::exception& error) {
+    lock.lock();
+    record_fault(lock, error.what());
+    throw;
+  }
+  lock.lock();
+  for (const Move& move : moves) directory.finish(move);
+  counters.disk_reads += std::ssize(moves);
+  changed.notify_all();
+  await(lock, arrived);  // another thread may be reading some
+  return watch.seconds();
+}
+
+void Shelves::record_fault(const Lock& /*lock*/, const std::string& message) {
+  if (!fault_) fault_ = message;
+  changed.notify_all();
+}
+
+void Shelves::throw_if_faulty(const Lock& /*lock*/) const {
+  if (fault_) throw Error(*fault_);
+}
+
+}  // namespace sluice

@@ -1,0 +1,78 @@
+#include "experts/synthetic_routing.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <numeric>
+
+#include "base/numeric.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kQuantileBits = 12;
+constexpr int kQuantiles = 1 << kQuantileBits;
+
+// Some random bits choose a quantile, so one hash gives several Gaussians.
+float gaussian(uint64_t bits, int index) {
+  static const std::array<float, kQuantiles> kTable = [] {
+    std::array<float, kQuantiles> table{};
+    for (int place = 0; place < kQuantiles; ++place) {
+      double value = 0;
+      for (double step = 4; step > 1e-6; step /= 2) {
+        value += std::erfc(-value / std::numbers::sqrt2) / 2 < (place + 0.5) / kQuantiles ? step : -step;
+      }
+      table[place] = static_cast<float>(value);
+    }
+    return table;
+  }();
+  return kTable[(bits >> (index * kQuantileBits)) % kQuantiles];
+}
+
+class Drift {
+ public:
+  explicit Drift(float tokens) : kept_(std::exp(-1 / tokens)), fresh_(std::sqrt(1 - kept_ * kept_)) {}
+  float step(float& value, float noise) const { return value = kept_ * value + fresh_ * noise; }
+
+ private:
+  float kept_;
+  float fresh_;
+};
+
+struct Terms {
+  float fixed, slow, fast;
+};
+
+}  // namespace
+
+ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool) {
+  ForcedPicks picks(positions, shape.layers, shape.picks);
+  const Drift slow(235);
+  const Drift fast(4.9F);
+  pool.for_each(shape.layers, [&](int64_t layer, int /*thread*/) {
+    uint64_t model_key = mix64(layer + 1);
+    uint64_t key = mix64(model_key ^ mix64(conversation + 1));
+    std::vector<Terms> terms(shape.experts);
+    for (Terms& term : terms)
+      term = {gaussian(mix64(++model_key), 0), gaussian(mix64(++key), 0), gaussian(mix64(key), 1)};
+
+    std::vector<float> scores(shape.experts);
+    std::vector<uint16_t> experts(shape.experts);
+    std::iota(experts.begin(), experts.end(), 0);
+    for (int position = 0; position < positions; ++position) {
+      std::ranges::transform(terms, scores.begin(), [&](Terms& term) {
+        const uint64_t bits = mix64(++key);
+        return 0.53F * term.fixed + 0.88F * slow.step(term.slow, gaussian(bits, 0)) +
+               0.82F * fast.step(term.fast, gaussian(bits, 1)) + gaussian(bits, 2);
+      });
+      std::ranges::partial_sort(experts, experts.begin() + shape.picks, std::greater(),
+                                [&](uint16_t expert) { return scores[expert]; });
+      std::copy_n(experts.begin(), shape.picks, picks.at(position, static_cast<int>(layer)).begin());
+    }
+  });
+  return picks;
+}
+
+}  // namespace sluice

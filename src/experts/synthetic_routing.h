@@ -1,0 +1,21 @@
+#pragma once
+
+// A random process that routes as the trained model is reported to: with little skew overall, and much locality in
+// time. An expert's score at token t is 0.53 g + 0.88 s(t) + 0.82 f(t) + n(t), and a layer picks its highest. All four
+// terms are unit Gaussians: g belongs to the model, n is new at each token, and s and f are AR(1) processes with time
+// constants of 235 and 4.9 tokens that belong to the conversation. Layers are independent.
+
+#include "base/forced_picks.h"
+#include "base/thread_pool.h"
+
+namespace sluice {
+
+struct RoutingShape {
+  int layers = 0;
+  int experts = 0;
+  int picks = 0;
+};
+
+ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool);
+
+}  // namespace sluice

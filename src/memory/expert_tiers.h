@@ -1,0 +1,26 @@
+#pragma once
+
+#include <algorithm>
+
+namespace sluice {
+
+// How many experts each memory holds, for a model whose experts do not all stay on its device. A slot fits the largest.
+struct ExpertTiers {
+  int device_slots = 0;         // while no page is in use; 0 on the CPU, which reads the host's slots
+  int fewest_device_slots = 0;  // while every page is
+  int host_slots = 0;
+};
+
+// A prompt needs a whole layer's experts on the device at once, so the device has at least that many slots, and that
+// many must be able to give up their experts at any time.
+constexpr int host_slots_without_disk(int all_experts, int layer_experts, int fewest_device_slots) {
+  return std::min(all_experts, all_experts - fewest_device_slots + layer_experts);
+}
+
+// A step may miss a whole layer's experts while some others are being moved.
+inline constexpr int kMovingExperts = 4;
+constexpr int fewest_host_slots(int all_experts, int layer_experts) {
+  return std::min(all_experts, layer_experts + kMovingExperts);
+}
+
+}  // namespace sluice

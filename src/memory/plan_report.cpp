@@ -1,0 +1,58 @@
+#include "memory/plan_report.h"
+
+#include <fmt/format.h>
+
+#include "base/architecture.h"
+#include "base/units.h"
+
+namespace sluice {
+namespace {
+
+std::string describe(const Budget& budget) {
+  const std::string free = fmt::format("{} free", format_bytes(budget.free_bytes));
+  return budget.limit ? fmt::format("{} allowed of {}", format_bytes(*budget.limit), free) : free;
+}
+
+}  // namespace
+
+std::vector<std::string> describe(const MemoryNeeds& needs, const MemoryPlan& plan, std::string_view cache_format) {
+  const bool gpu = !needs.gpu.empty();
+  const auto pages = [&](int count) {
+    return fmt::format("{} ({} tokens, {})", format_bytes(count * needs.page_bytes), int64_t{count} * kBlockTokens,
+                       cache_format);
+  };
+  const auto experts = [&](int count) {
+    return fmt::format("{} of {} experts ({})", count, needs.experts, format_bytes(count * needs.slot_bytes));
+  };
+  const ExpertTiers tiers = plan.tiers.value_or(ExpertTiers{});
+
+  std::string weights = fmt::format("weights {}", format_bytes(needs.dense_bytes + needs.expert_bytes));
+  if (plan.tiers) {
+    weights = fmt::format("dense weights {}, {}", format_bytes(needs.dense_bytes),
+                          experts(gpu ? tiers.device_slots : tiers.host_slots));
+  }
+  std::vector<std::string> lines{
+      fmt::format("{} memory: {}, cache {}, scratch {}; {}", gpu ? "GPU" : "host", weights, pages(plan.pages),
+                  format_bytes(plan.tiers ? needs.tiered_scratch_bytes : needs.resident_scratch_bytes),
+                  describe(gpu ? needs.gpu_memory : needs.host_memory))};
+  if (tiers.fewest_device_slots < tiers.device_slots) {
+    lines.push_back(fmt::format("the cache takes its memory from the experts as it fills, leaving at least {}",
+                                tiers.fewest_device_slots));
+  }
+  if (gpu) {
+    lines.push_back(fmt::format("host memory: {}prefix cache {}; {}",
+                                plan.tiers ? experts(tiers.host_slots) + ", " : "", pages(plan.host_pages),
+                                describe(needs.host_memory)));
+  }
+  if (uses_disk(needs, plan)) {
+    lines.push_back(fmt::format(
+        "disk: experts are read from the checkpoint as they are needed; {} more memory would "
+        "avoid that",
+        format_bytes((host_slots_without_disk(needs.experts, needs.layer_experts, tiers.fewest_device_slots) -
+                      tiers.host_slots) *
+                     needs.slot_bytes)));
+  }
+  return lines;
+}
+
+}  // namespace sluice

@@ -1,0 +1,124 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include "experts/directory.h"
+#include "experts/miss_split.h"
+#include "experts/synthetic_routing.h"
+
+namespace sluice {
+namespace {
+
+constexpr RoutingShape kRelease{.layers = 57, .experts = 128, .picks = 4};
+constexpr ExpertShape kExpert{{WeightFormat::kNvfp4, 6144, 6144}, {WeightFormat::kNvfp4, 6144, 3072}};
+// The published figures come from a trace of this length, less its start.
+constexpr int kTokens = 1904;
+constexpr int kUncounted = 100;
+constexpr double kCountedPicks = (kTokens - kUncounted) * 228.0;
+
+const ForcedPicks& trace() {
+  static const ForcedPicks kTrace = [] {
+    ThreadPool pool(2);
+    return synthetic_routing(kRelease, kTokens, 1, pool);
+  }();
+  return kTrace;
+}
+
+double lru_miss_percent(size_t slots) {
+  std::list<int> recent;
+  std::vector<std::list<int>::iterator> places(size_t{57} * 128, recent.end());
+  int misses = 0;
+  for (int token = 0; token < kTokens; ++token) {
+    for (int layer = 0; layer < kRelease.layers; ++layer) {
+      for (const int expert : trace().at(token, layer)) {
+        auto& place = places[layer * 128 + expert];
+        misses += place == recent.end() && token >= kUncounted ? 1 : 0;
+        if (place != recent.end()) recent.erase(place);
+        place = recent.insert(recent.end(), layer * 128 + expert);
+        if (recent.size() <= slots) continue;
+        places[recent.front()] = recent.end();
+        recent.pop_front();
+      }
+    }
+  }
+  return 100 * misses / kCountedPicks;
+}
+
+// From the cachalot project's trace of MiniMax-M3.
+TEST(SyntheticRouting, MissesAsTheTrainedModelDoes) {
+  for (const auto& [slots, published] :
+       {std::pair{584, 55.3}, {876, 45.5}, {1240, 36.1}, {1824, 25.7}, {2481, 17.9}, {3300, 11.5}}) {
+    EXPECT_NEAR(lru_miss_percent(slots), published, 1.5) << slots << " slots";
+  }
+}
+
+// From the Strata project's traces of M3.1.
+TEST(SyntheticRouting, NeighbouringTokensShareExpertsAsPublished) {
+  for (const auto& [window, published] : {std::pair{2, 0.86}, {4, 0.74}, {6, 0.67}, {8, 0.61}, {16, 0.475}}) {
+    double distinct = 0;
+    for (int layer = 0; layer < kRelease.layers; ++layer) {
+      for (int first = 0; first < kTokens - kTokens % window; first += window) {
+        std::set<int> experts;
+        for (int token = first; token < first + window; ++token) {
+          experts.insert(trace().at(token, layer).begin(), trace().at(token, layer).end());
+        }
+        distinct += static_cast<double>(experts.size());
+      }
+    }
+    EXPECT_NEAR(distinct / (228 * (kTokens - kTokens % window)), published, 0.03) << window << " tokens";
+  }
+}
+
+// LRU promotes every miss, which the link has no time for.
+TEST(Directory, MissesLittleMoreThanLruWithFarFewerPromotions) {
+  constexpr int kSlots = 3840;
+  const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
+  Directory directory(layout, {kSlots, kSlots, host_slots_without_disk(layout.count(), 128, kSlots)});
+  int misses = 0;
+  int promotions = 0;
+  for (int token = 0; token < kTokens; ++token) {
+    if (token == kUncounted) misses = promotions = 0;
+    for (int layer = 0; layer < kRelease.layers; ++layer) {
+      const std::vector<int32_t> picks(trace().at(token, layer).begin(), trace().at(token, layer).end());
+      for (const int expert : picks) misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
+      directory.observe(layer, picks);
+    }
+    for (int swap = 0; swap < 14; ++swap) {  // what the link can carry in a step
+      const std::optional<Move> up = directory.promote();
+      const std::optional<Move> down = directory.write_back();
+      if (up) directory.finish(*up), ++promotions;
+      if (down) directory.finish(*down);
+      if (!up && !down) break;
+    }
+  }
+  EXPECT_LT(100 * misses / kCountedPicks, 1.3 * lru_miss_percent(kSlots));
+  EXPECT_LT(promotions, misses * 0.4);
+  for (ExpertId id = 0; id < layout.id_count(); ++id) ASSERT_TRUE(directory[id].on_device() || directory[id].on_host());
+}
+
+std::vector<MissWay> ways(const std::vector<int>& rows, const MissRates& rates) {
+  std::vector<Miss> misses(rows.size());
+  for (size_t index = 0; index < rows.size(); ++index) misses[index] = {static_cast<int>(index), rows[index]};
+  split_misses(misses, kExpert, rates);
+  std::vector<MissWay> chosen(rows.size());
+  for (const Miss& miss : misses) chosen[miss.expert] = miss.way;
+  return chosen;
+}
+
+TEST(MissSplit, FollowsTheRates) {
+  using enum MissWay;
+  constexpr MissRates kServer{.cpu = 92e9, .cpu_more_rows = 300e9, .link = 45e9, .fetch = 51e9};
+  EXPECT_EQ(ways({1}, kServer), std::vector{kShared});
+  EXPECT_EQ(ways({1}, {.cpu = 60e9, .cpu_more_rows = 200e9, .link = 10e9, .fetch = 12e9}), std::vector{kCpu});
+  EXPECT_EQ(ways({1}, {.cpu = 20e9, .cpu_more_rows = 60e9, .link = 45e9, .fetch = 51e9}), std::vector{kLink});
+  EXPECT_EQ(ways({1, 4, 1}, kServer), (std::vector{kCpu, kLink, kCpu}));
+
+  const std::vector<MissWay> many = ways(std::vector(30, 1), kServer);
+  EXPECT_NEAR(std::ranges::count(many, kLink), 10, 1);
+  EXPECT_LE(std::ranges::count(many, kShared), kLandings);
+}
+
+}  // namespace
+}  // namespace sluice

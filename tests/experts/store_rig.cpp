@@ -1,0 +1,154 @@
+#include "experts/store_rig.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "ops/pack.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kHidden = 256;
+constexpr int kInner = 128;
+
+void pack_random(const MatrixShape& shape, std::mt19937& random, std::byte* out) {
+  std::vector<std::byte> codes(shape.rows * stored_code_bytes(shape.format, shape.columns));
+  std::vector<std::byte> scales(shape.rows * stored_scale_bytes(shape.format, shape.columns));
+  const bool nvfp4 = shape.format == WeightFormat::kNvfp4;
+  for (std::byte& code : codes) code = static_cast<std::byte>(random() & (nvfp4 ? 0xFF : 0xBF));
+  for (std::byte& scale : scales) scale = static_cast<std::byte>((nvfp4 ? 0x30 : 122) + random() % 4);
+  pack_matrix(shape, {codes.data(), scales.data(), static_cast<float>(1 + random() % 9) / 64}, out);
+}
+
+class FaultyLane final : public CopyLane {
+ public:
+  FaultyLane(std::unique_ptr<CopyLane> real, const std::atomic<bool>& fails) : real_(std::move(real)), fails_(fails) {}
+  void start(void* to, const void* from, uint64_t bytes) override { real_->start(to, from, bytes); }
+  void wait() override {
+    real_->wait();
+    if (fails_) throw Error("the GPU has fallen off the bus");
+  }
+
+ private:
+  std::unique_ptr<CopyLane> real_;
+  const std::atomic<bool>& fails_;
+};
+
+}  // namespace
+
+RandomExperts::RandomExperts(WeightFormat format) {
+  const ExpertShape shape{{format, 2 * kInner, kHidden}, {format, kHidden, kInner}};
+  layout_ = {{shape, {}, shape, shape, shape}, 12, 3};
+  std::mt19937 random(1);
+  for (ExpertId id = 0; id < layout_.id_count(); ++id) {
+    std::vector<std::byte>& bytes = bytes_.emplace_back(shape.bytes());
+    pack_random(shape.gate_up, random, bytes.data());
+    pack_random(shape.down, random, bytes.data() + shape.down_offset());
+  }
+}
+
+ExpertReader RandomExperts::reader(std::function<void()> before) const {
+  return [this, before = std::move(before)](std::span<const ExpertRead> reads) {
+    before();
+    for (const ExpertRead& read : reads) std::ranges::copy(bytes_[layout_.id(read.layer, read.expert)], read.place);
+  };
+}
+
+void RandomExperts::load(Device& device, ExpertStore& store) const {
+  for (const ExpertRead& read : store.first_reads()) {
+    const std::vector<std::byte>& bytes = bytes_[layout_.id(read.layer, read.expert)];
+    device.copy_now(read.place, bytes.data(), bytes.size());
+  }
+  store.start();
+}
+
+Routed RoutedSource::next(int layer, int rows) {
+  if (below(100) == 0) favourite_ = below(layout_.experts);
+  Routed routed{layer, rows, std::vector<Bf16>(static_cast<size_t>(rows) * kHidden)};
+  for (Bf16& value : routed.input) value = to_bf16(static_cast<float>(below(2001) - 1000) / 1000);
+  for (int row = 0; row < rows; ++row) {
+    const auto first = std::ssize(routed.picks);
+    while (std::ssize(routed.picks) < first + layout_.picks_per_row) {
+      const int expert = (favourite_ + below(below(4) == 0 ? layout_.experts : 4)) % layout_.experts;
+      if (std::find(routed.picks.begin() + first, routed.picks.end(), expert) == routed.picks.end()) {
+        routed.picks.push_back(expert);
+      }
+    }
+  }
+  return routed;
+}
+
+StoreDriver::StoreDriver(Backend& backend, const ExpertLayout& layout)
+    : backend_(backend),
+      layout_(layout),
+      layer_values_(static_cast<size_t>(kRigRows) * layout.picks_per_row * kHidden),
+      inputs_(backend.device(), layout.layers.size() * layer_values_),
+      picks_(backend.device(), inputs_.size()),
+      outputs_(backend.device(), inputs_.size()) {
+  backend.reserve({.prompt_rows = kRigRows,
+                   .reply_rows = kRigRows,
+                   .hidden_width = kHidden,
+                   .widest_input = kHidden,
+                   .expert_width = kInner,
+                   .experts = layout.experts,
+                   .picks_per_row = layout.picks_per_row,
+                   .kv_heads = 1,
+                   .max_blocks = 1,
+                   .vocabulary = kWidthMultiple});
+}
+
+std::vector<Bf16> StoreDriver::run(ExpertStore& store, RowKind kind, std::span<const Routed> layers) {
+  Device& device = backend_.device();
+  for (const Routed& routed : layers) {
+    const size_t offset = routed.layer * layer_values_;
+    const std::vector poison(routed.picks.size() * kHidden, Bf16{0xFFE5});
+    device.copy_now(inputs_.data() + offset, routed.input.data(), std::span(routed.input).size_bytes());
+    device.copy_now(picks_.data() + offset, routed.picks.data(), std::span(routed.picks).size_bytes());
+    device.copy_now(outputs_.data() + offset, poison.data(), std::span(poison).size_bytes());
+  }
+  for (const Routed& routed : layers) {
+    const size_t offset = routed.layer * layer_values_;
+    const ExpertMlpArgs args{.kind = kind,
+                             .rows = routed.rows,
+                             .input = inputs_.data() + offset,
+                             .picks = picks_.data() + offset,
+                             .picks_per_row = layout_.picks_per_row,
+                             .swiglu = {1.702F, 7},
+                             .out = outputs_.data() + offset};
+    store.announce(routed.layer, args);
+    backend_.read_memory(std::as_bytes(std::span(args.input, kHidden)));  // in place of the shared expert
+    store.run(routed.layer, args);
+  }
+  device.synchronize();
+  std::vector<Bf16> outputs;
+  for (const Routed& routed : layers) {
+    const size_t values = routed.picks.size() * kHidden;
+    outputs.resize(outputs.size() + values);
+    device.copy_now(&outputs[outputs.size() - values], outputs_.data() + routed.layer * layer_values_,
+                    values * sizeof(Bf16));
+  }
+  return outputs;
+}
+
+std::vector<Bf16> StoreDriver::step(ExpertStore& store, std::span<const Routed> layers) {
+  store.begin_step(layers.front().rows);
+  std::vector<Bf16> outputs = run(store, RowKind::kReply, layers);
+  store.end_step();
+  return outputs;
+}
+
+std::vector<Bf16> StoreDriver::tile(ExpertStore& store, const Routed& routed) {
+  return run(store, RowKind::kPrompt, {&routed, 1});
+}
+
+Buffer FaultyBackend::pin(std::span<std::byte> memory) {
+  if (refuses_pinning) throw Error("cannot pin host memory: not allowed");
+  return real_.device().pin(memory);
+}
+
+std::unique_ptr<CopyLane> FaultyBackend::open_lane() {
+  return std::make_unique<FaultyLane>(real_.device().open_lane(), copies_fail);
+}
+
+}  // namespace sluice

@@ -1,0 +1,231 @@
+// Wherever experts sit, a store gives the bits of one that holds them all. The CPU stands in for a GPU here, with the
+// same threads and the same mail.
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "experts/store_rig.h"
+#include "ops/backend_fixture.h"
+#include "support/errors.h"
+
+namespace sluice {
+namespace {
+
+// There are 48 experts, 12 to a layer.
+constexpr ExpertTiers kExclusive{.device_slots = 28, .fewest_device_slots = 20, .host_slots = 40};
+constexpr ExpertTiers kInclusive{.device_slots = 24, .fewest_device_slots = 12, .host_slots = 48};
+constexpr ExpertTiers kFewestOnDevice{.device_slots = 12, .fewest_device_slots = 12, .host_slots = 48};
+constexpr ExpertTiers kWithDisk{.device_slots = 18, .fewest_device_slots = 12, .host_slots = 16};
+
+constexpr MissRates kBalanced{.cpu = 2, .cpu_more_rows = 8, .link = 1, .fetch = 1};
+constexpr MissRates kOnlyCpu{.cpu = 1, .cpu_more_rows = 1};
+constexpr MissRates kOnlyLink{.link = 1};
+
+class Store : public BackendTest {
+ protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    if (IsSkipped()) return;
+    faulty_ = std::make_unique<FaultyBackend>(backend());
+    choose_format(WeightFormat::kNvfp4);
+  }
+
+  void choose_format(WeightFormat format) {
+    experts_ = std::make_unique<RandomExperts>(format);
+    source_ = std::make_unique<RoutedSource>(layout());
+    driver_ = std::make_unique<StoreDriver>(backend(), layout());
+    resident_ = make_resident_store(backend(), layout());
+    experts_->load(device(), *resident_);
+  }
+
+  void offload(const ExpertTiers& tiers, std::optional<MissRates> rates, std::function<void()> before_read = [] {}) {
+    store_.reset();
+    tiers_ = tiers;
+    arena_ = {device(), tiers.device_slots * layout().slot_bytes()};
+    store_ = make_offload_store(*faulty_, layout(), tiers, {arena_.data(), arena_.size()}, kRigRows, kRigRows,
+                                experts_->reader(std::move(before_read)), {2, rates, timeout_});
+    experts_->load(device(), *store_);
+  }
+
+  void step(int rows) {
+    std::vector<Routed> layers;
+    for (int layer = layout().next_layer(0); layer >= 0; layer = layout().next_layer(layer + 1)) {
+      layers.push_back(source_->next(layer, rows));
+    }
+    const std::vector<Bf16> got = driver_->step(*store_, layers);
+    ASSERT_TRUE(got == driver_->step(*resident_, layers)) << "a step of " << rows << " rows";
+    ASSERT_TRUE(std::ranges::all_of(got, [](Bf16 value) { return std::isfinite(to_float(value)); }));
+  }
+
+  // Steps and loans come between its layers, and it may be abandoned.
+  void pass(int tiles, int rows) {
+    store_->begin_pass(tiles * rows);
+    for (int layer = layout().next_layer(0); layer >= 0; layer = layout().next_layer(layer + 1)) {
+      for (int tile = 0; tile < tiles; ++tile) {
+        const Routed routed = source_->next(layer, rows);
+        ASSERT_TRUE(driver_->tile(*store_, routed) == driver_->tile(*resident_, routed)) << "layer " << layer;
+      }
+      store_->end_prompt_layer();
+      const int choice = source_->below(10);
+      if (choice < 3) step(2);
+      if (choice == 3) lend();
+      if (choice == 4) break;
+    }
+    store_->end_pass();
+  }
+
+  void lend() {
+    const uint64_t spare = (tiers_.device_slots - tiers_.fewest_device_slots) * layout().slot_bytes();
+    const std::vector pages(spare * source_->below(8) / 7, std::byte{0xFF});
+    store_->lend(pages.size());
+    if (!pages.empty()) device().copy_now(arena_.data(), pages.data(), pages.size());
+  }
+
+  ExpertCounters exercise() {
+    for (int round = 0; round < 150 && !HasFatalFailure(); ++round) {
+      const int choice = source_->below(20);
+      if (choice == 0) pass(1, 1 + source_->below(3));
+      if (choice == 1) pass(1 + source_->below(2), 20 + source_->below(80));
+      if (choice == 2) lend();
+      step(choice < 15 ? 1 : 2 + source_->below(9));
+    }
+    const ExpertCounters counters = store_->counters();
+    EXPECT_GT(counters.hits, 0);
+    EXPECT_GT(counters.misses, 0);
+    return counters;
+  }
+
+  void keep_stepping() {
+    for (int round = 0; round < 100'000 && !HasFatalFailure(); ++round) step(1 + round % 2 * 7);
+  }
+
+  const ExpertLayout& layout() const { return experts_->layout(); }
+
+  std::chrono::milliseconds timeout_ = std::chrono::seconds(20);
+  std::unique_ptr<FaultyBackend> faulty_;
+  std::unique_ptr<RandomExperts> experts_;
+  std::unique_ptr<RoutedSource> source_;
+  std::unique_ptr<StoreDriver> driver_;
+  std::unique_ptr<ExpertStore> resident_;
+  ExpertTiers tiers_;
+  DeviceArray<std::byte> arena_;
+  std::unique_ptr<ExpertStore> store_;
+};
+
+TEST_P(Store, ExclusiveTiersSwapAndNeverReadTheDisk) {
+  offload(kExclusive, kBalanced);
+  const ExpertCounters done = exercise();
+  for (const int64_t count : {done.on_cpu, done.shared, done.over_link, done.prompt_copies, done.promotions,
+                              done.write_backs, done.displaced}) {
+    EXPECT_GT(count, 0);
+  }
+  EXPECT_EQ(done.disk_reads, 0);
+}
+
+TEST_P(Store, InclusiveTiersNeverWriteBack) {
+  offload(kInclusive, std::nullopt);
+  const ExpertCounters done = exercise();
+  EXPECT_GT(done.promotions, 0);
+  EXPECT_EQ(done.write_backs + done.disk_reads, 0);
+}
+
+TEST_P(Store, OneLayersSlotsWithEveryMissOnTheCpu) {
+  offload(kFewestOnDevice, kOnlyCpu);
+  const ExpertCounters done = exercise();
+  EXPECT_GT(done.on_cpu, 0);
+  EXPECT_EQ(done.shared + done.over_link, 0);
+}
+
+TEST_P(Store, TheDiskWithEveryMissOverTheLink) {
+  offload(kWithDisk, kOnlyLink);
+  const ExpertCounters done = exercise();
+  EXPECT_GT(done.over_link, 0);
+  EXPECT_GT(done.disk_reads, 0);
+  EXPECT_EQ(done.shared + done.on_cpu, 0);
+}
+
+TEST_P(Store, TheDiskWithMissesShared) {
+  offload(kWithDisk, kBalanced);
+  const ExpertCounters done = exercise();
+  EXPECT_GT(done.shared, 0);
+  EXPECT_GT(done.disk_reads, 0);
+}
+
+TEST_P(Store, OtherFormatsAreLeftToTheDevice) {
+  choose_format(WeightFormat::kMxfp8);
+  offload(kExclusive, kBalanced);
+  const ExpertCounters done = exercise();
+  EXPECT_GT(done.over_link, 0);
+  EXPECT_EQ(done.shared + done.on_cpu, 0);
+}
+
+TEST_P(Store, RefusedPinningWarnsAndLeavesMissesToTheCpu) {
+  faulty_->refuses_pinning = true;
+  testing::internal::CaptureStderr();
+  offload(kExclusive, kOnlyLink);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("warning: cannot pin"));
+  const ExpertCounters done = exercise();
+  EXPECT_EQ(done.shared + done.over_link, 0);
+
+  store_.reset();
+  choose_format(WeightFormat::kMxfp8);
+  EXPECT_TRUE(fails_with([&] { offload(kExclusive, kOnlyLink); }, {"cannot pin", "--host-memory"}));
+}
+
+TEST_P(Store, AReadErrorFailsThatStepAndAllThatFollows) {
+  offload(kWithDisk, kBalanced, [] { throw Error("cannot read shard 7"); });
+  EXPECT_TRUE(fails_with([&] { keep_stepping(); }, {"shard 7"}));
+  EXPECT_TRUE(fails_with([&] { step(1); }, {"shard 7"}));
+  EXPECT_TRUE(fails_with([&] { pass(1, 50); }, {"shard 7"}));
+}
+
+TEST_P(Store, AReadErrorFailsAPrompt) {
+  offload(kWithDisk, kBalanced, [] { throw Error("cannot read shard 7"); });
+  EXPECT_TRUE(fails_with([&] { pass(1, 100); }, {"shard 7"}));
+}
+
+TEST_P(Store, AFailedCopyFailsTheStore) {
+  offload(kExclusive, kBalanced);
+  faulty_->copies_fail = true;
+  EXPECT_TRUE(fails_with([&] { keep_stepping(); }, {"fallen off"}));
+}
+
+TEST_P(Store, TheDeviceGivesUpOnAStalledHost) {
+  std::promise<void> release;
+  timeout_ = std::chrono::milliseconds(200);
+  offload(kWithDisk, kBalanced, [released = release.get_future().share()] { released.wait(); });
+  EXPECT_TRUE(fails_with([&] { keep_stepping(); }, {"stalled"}));
+  release.set_value();
+  EXPECT_TRUE(fails_with([&] { step(1); }, {"stalled"}));
+}
+
+TEST_P(Store, HeatFromAnEarlierRunBringsItsExpertsIn) {
+  offload(kExclusive, kBalanced);
+  std::vector<float> heat = store_->heat();
+  std::vector<Routed> layers;
+  for (const int layer : {0, 2, 3, 4}) {
+    layers.push_back(source_->next(layer, 1));
+    layers.back().picks = {9, 10, 11};
+    for (const int expert : layers.back().picks) heat[layout().id(layer, expert)] = 50;
+  }
+  store_->warm(heat);
+  while (store_->counters().promotions < 12) std::this_thread::yield();
+  driver_->step(*store_, layers);
+  EXPECT_EQ(store_->counters().hits, 12);
+}
+
+SLUICE_ON_EACH_BACKEND(Store);
+
+class PagedStore : public Store {};
+
+TEST_P(PagedStore, ServesMoreExpertsThanItHolds) {
+  store_ = make_paged_store(backend(), layout(), 16, experts_->reader());
+  experts_->load(device(), *store_);
+  EXPECT_GT(exercise().disk_reads, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, PagedStore, testing::Values("cpu"), backend_case_name);
+
+}  // namespace
+}  // namespace sluice

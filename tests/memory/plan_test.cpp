@@ -1,0 +1,176 @@
+#include "memory/plan.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "base/error.h"
+#include "base/units.h"
+#include "memory/plan_report.h"
+#include "support/errors.h"
+
+namespace sluice {
+namespace {
+
+constexpr uint64_t kHeadroom = 512 * kMiB;
+
+// With every expert on the card, 20 GiB are left for pages, of 128 tokens and 16 MiB each.
+MemoryNeeds roomy() {
+  return {.gpu = "Card",
+          .gpu_memory = {80 * kGiB},
+          .host_memory = {120 * kGiB},
+          .dense_bytes = 6 * kGiB,
+          .expert_bytes = 52 * kGiB,
+          .slot_bytes = 32 * kMiB,
+          .experts = 13 * 128,
+          .layer_experts = 128,
+          .resident_scratch_bytes = 1536 * kMiB,
+          .tiered_scratch_bytes = 2560 * kMiB,
+          .page_bytes = 16 * kMiB,
+          .longest_window = 1 << 20,
+          .sequences = 4};
+}
+
+MemoryNeeds release(uint64_t gpu_gib, uint64_t host_gib) {
+  MemoryNeeds needs = roomy();
+  needs.gpu = gpu_gib > 0 ? "Card" : "";
+  needs.gpu_memory = {gpu_gib * kGiB};
+  needs.host_memory = {host_gib * kGiB};
+  needs.dense_bytes = 15 * kGiB;
+  needs.slot_bytes = 31'856'640;
+  needs.experts = 57 * 128;
+  needs.expert_bytes = needs.experts * needs.slot_bytes;
+  needs.page_bytes = uint64_t{138'240} * 128;
+  return needs;
+}
+
+ExpertTiers tiers_of(const MemoryPlan& plan) { return plan.tiers.value_or(ExpertTiers{}); }
+
+TEST(Plan, TheDefaultWindowLeavesSomeMemoryToOthers) {
+  MemoryNeeds needs = roomy();
+  EXPECT_FALSE(plan_memory(needs).tiers);
+  EXPECT_NEAR(plan_memory(needs).pages, 18 * 64, 1);
+  EXPECT_EQ(plan_memory(needs).window, plan_memory(needs).pages * 128);
+  needs.gpu_memory.limit = 80 * kGiB;
+  EXPECT_EQ(plan_memory(needs).pages, 20 * 64);
+  needs.gpu = "";
+  needs.host_memory = {80 * kGiB};
+  EXPECT_NEAR(plan_memory(needs).pages, 10 * 64, 1);
+}
+
+TEST(Plan, ExpertsMakeWayForAChosenWindow) {
+  MemoryNeeds needs = roomy();
+  needs.window = 20 * 64 * 128;
+  EXPECT_FALSE(plan_memory(needs).tiers);
+  ++*needs.window;
+  const ExpertTiers tiers = tiers_of(plan_memory(needs));
+  EXPECT_EQ(tiers.device_slots, needs.experts);
+  EXPECT_LT(tiers.fewest_device_slots, needs.experts);
+}
+
+TEST(Plan, TakesNoMorePagesThanTheSequencesCanFill) {
+  MemoryNeeds needs = roomy();
+  needs.window = 129;
+  EXPECT_EQ(plan_memory(needs).pages, 8);
+}
+
+TEST(Plan, TheReleaseFitsAnH200AndItsHostWithNoDisk) {
+  const MemoryNeeds needs = release(139, 122);
+  const MemoryPlan plan = plan_memory(needs);
+  EXPECT_FALSE(uses_disk(needs, plan));
+  EXPECT_GT(tiers_of(plan).device_slots, 4000);
+  EXPECT_GT(plan.window, 90'000);
+
+  MemoryNeeds longer = needs;
+  longer.window = plan.window + 1024;
+  EXPECT_TRUE(uses_disk(longer, plan_memory(longer))) << "the default is the largest without";
+}
+
+TEST(Plan, SmallerMachinesUseTheDiskAndSayHowMuchWouldAvoidIt) {
+  for (const MemoryNeeds& needs : {release(79, 122), release(24, 64), release(0, 64)}) {
+    const MemoryPlan plan = plan_memory(needs);
+    EXPECT_TRUE(uses_disk(needs, plan));
+    EXPECT_THAT(describe(needs, plan, "bf16").back(), testing::ContainsRegex("^disk: .* GiB more memory"));
+  }
+}
+
+TEST(Plan, ALargeHostKeepsACopyOfEveryExpert) {
+  const MemoryNeeds needs = release(95, 512);
+  const MemoryPlan plan = plan_memory(needs);
+  EXPECT_EQ(tiers_of(plan).host_slots, needs.experts);
+  EXPECT_GT(plan.host_pages, 0);
+  EXPECT_GE(tiers_of(plan).fewest_device_slots, tiers_of(plan).device_slots / 2 - 1);
+}
+
+TEST(Plan, ABenchmarksSplitIsExactAndExclusive) {
+  MemoryNeeds needs = roomy();
+  needs.gpu_experts = 898;
+  const ExpertTiers tiers = tiers_of(plan_memory(needs));
+  EXPECT_EQ(std::tuple(tiers.device_slots, tiers.fewest_device_slots, tiers.host_slots), std::tuple(898, 898, 894));
+  needs.gpu_experts = 127;
+  EXPECT_TRUE(fails_with([&] { plan_memory(needs); }, {"--gpu-experts", "128"}));
+}
+
+TEST(Plan, RefusalsGiveTheNumbersAndTheFlags) {
+  const auto refused = [](const MemoryNeeds& needs, const std::vector<std::string>& fragments) {
+    return fails_with([&] { plan_memory(needs); }, fragments);
+  };
+  EXPECT_TRUE(
+      refused(release(16, 122), {"weights 18.8 GiB", "Card has 16.0 GiB free", "6.1 GiB short", "--device cpu"}));
+  EXPECT_TRUE(refused(release(0, 16), {"host memory has 16.0 GiB free", "short"}));
+  EXPECT_TRUE(refused(release(79, 2), {"at least 4.4 GiB of host memory", "2.4 GiB short"}));
+
+  MemoryNeeds needs = release(79, 122);
+  needs.window = 1 << 20;
+  EXPECT_TRUE(refused(needs, {"cache 135.0 GiB", "lower --max-model-len to 4", "--kv-cache-dtype"}));
+  ++*needs.window;
+  EXPECT_TRUE(refused(needs, {"--max-model-len 1048577", "1048576"}));
+  needs.window.reset();
+  needs.gpu_memory.limit = 20 * kGiB;
+  EXPECT_TRUE(refused(needs, {"20.0 GiB allowed", "lower --max-num-batched-tokens", "raise --gpu-memory"}));
+  needs.gpu_memory.limit = 80 * kGiB;
+  EXPECT_TRUE(refused(needs, {"--gpu-memory 80.0 GiB", "79.0 GiB that is free"}));
+}
+
+void expect_within_budgets(const MemoryNeeds& needs, const MemoryPlan& plan) {
+  const bool gpu = !needs.gpu.empty();
+  const ExpertTiers tiers = tiers_of(plan);
+  const uint64_t pages = plan.pages * needs.page_bytes;
+  uint64_t device = kHeadroom + needs.dense_bytes;
+  device += plan.tiers ? needs.tiered_scratch_bytes + std::max(tiers.device_slots * needs.slot_bytes,
+                                                               pages + tiers.fewest_device_slots * needs.slot_bytes)
+                       : needs.resident_scratch_bytes + needs.expert_bytes + pages;
+  const uint64_t host =
+      tiers.host_slots * needs.slot_bytes + plan.host_pages * needs.page_bytes + (gpu ? kHeadroom : device);
+  EXPECT_LE(gpu ? device : 0, needs.gpu_memory.limit.value_or(needs.gpu_memory.free_bytes));
+  EXPECT_LE(host, needs.host_memory.limit.value_or(needs.host_memory.free_bytes));
+  EXPECT_GE(plan.pages * 128, plan.window);
+  EXPECT_EQ(plan.window, needs.window.value_or(plan.window));
+  if (!plan.tiers) return;
+  EXPECT_GE(tiers.host_slots, fewest_host_slots(needs.experts, needs.layer_experts));
+  EXPECT_LE(tiers.host_slots, needs.experts);
+  EXPECT_GE(tiers.fewest_device_slots, gpu ? needs.layer_experts : 0);
+}
+
+TEST(Plan, EveryPlanStaysWithinItsBudgets) {
+  std::mt19937 random(1);
+  int planned = 0;
+  for (int trial = 0; trial < 20'000 && !HasFailure(); ++trial) {
+    MemoryNeeds needs = release(random() % 4 == 0 ? 0 : 1 + random() % 300, 1 + random() % 400);
+    if (random() % 2 == 0) needs.window = static_cast<int>(2 + random() % (1 << (8 + random() % 13)));
+    if (random() % 3 == 0) needs.gpu_memory.limit = needs.gpu_memory.free_bytes / 4 * 3;
+    if (random() % 3 == 0) needs.host_memory.limit = needs.host_memory.free_bytes / 4 * 3;
+    SCOPED_TRACE(trial);
+    try {
+      expect_within_budgets(needs, plan_memory(needs));
+      ++planned;
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("short"));
+      EXPECT_THAT(error.what(), testing::Not(testing::HasSubstr("TiB")));
+    }
+  }
+  EXPECT_GT(planned, 15'000);
+}
+
+}  // namespace
+}  // namespace sluice

@@ -1,0 +1,147 @@
+// The model gives the same bits wherever its experts sit and whoever computes them.
+
+#include "model/model_fixture.h"
+
+namespace sluice {
+namespace {
+
+// 24 experts, 8 to a layer.
+SyntheticSpec spec() { return {.layers = 4, .vocabulary = 500, .kept_blocks = 3}; }
+
+constexpr ExpertTiers kHalf{.device_slots = 12, .fewest_device_slots = 12, .host_slots = 20};
+constexpr ExpertTiers kFewest{.device_slots = 8, .fewest_device_slots = 8, .host_slots = 24};
+constexpr ExpertTiers kDisk{.device_slots = 8, .fewest_device_slots = 8, .host_slots = 12};
+constexpr MissRates kBalanced{.cpu = 2, .cpu_more_rows = 8, .link = 1, .fetch = 1};
+
+class Placement : public BackendTest {
+ protected:
+  struct Outcome {
+    std::vector<Fingerprint> prints;
+    ExpertCounters counters;
+  };
+
+  // A stream replies between the layers of another's prompt, and then beside it.
+  Outcome converse(ModelLimits limits) {
+    limits.pages = 6;
+    limits.offload.threads = 2;
+    const std::vector<TokenId> first = random_tokens(200, 1);
+    const std::vector<TokenId> second = random_tokens(500, 2);
+    ForcedModel forced(backend(), *checkpoint_, limits);
+    std::vector<Fingerprint> prints = forced.prompt({run_of(first, 0, 100, 0)});
+    const auto keep = [&](const std::vector<Fingerprint>& more) {
+      prints.insert(prints.end(), more.begin(), more.end());
+    };
+    int position = 100;
+    const auto step = [&] { keep(forced.step({run_of(first, position++, 1, 0)})); };
+    keep(forced.prompt({run_of(second, 0, 420, 1)}, step));
+    keep(forced.prompt({run_of(second, 420, 2, 1)}));
+    for (int round = 0; round < steps_; ++round) step();
+    keep(forced.step({run_of(first, position, 3, 0), run_of(second, 422, 9, 1)}));
+    return {prints, forced.model().expert_counters()};
+  }
+
+  ExpertCounters expect_same_bits(const ExpertTiers& tiers, std::optional<MissRates> rates) {
+    const Outcome resident = converse(kTestLimits);
+    EXPECT_EQ(resident.counters.misses, 0);
+    ModelLimits limits = kTestLimits;
+    limits.tile_rows = 190;
+    limits.tiers = tiers;
+    limits.offload.rates = rates;
+    const Outcome placed = converse(limits);
+    EXPECT_EQ(placed.prints.size(), resident.prints.size());
+    EXPECT_TRUE(same_rows(placed.prints, resident.prints));
+    EXPECT_EQ(placed.counters.hits + placed.counters.misses, resident.counters.hits);
+    EXPECT_GT(placed.counters.misses, 0);
+    return placed.counters;
+  }
+
+  std::unique_ptr<Checkpoint> checkpoint_ = make_synthetic_checkpoint(spec());
+  int steps_ = 60;
+};
+
+TEST_P(Placement, HalfOnTheDeviceWithMeasuredRates) {
+  const ExpertCounters done = expect_same_bits(kHalf, std::nullopt);
+  EXPECT_GT(done.prompt_copies, 0);
+  EXPECT_GT(done.promotions, 0);
+  EXPECT_EQ(done.disk_reads, 0);
+}
+
+TEST_P(Placement, TheFewestWithEveryMissOnTheCpu) {
+  const ExpertCounters done = expect_same_bits(kFewest, MissRates{.cpu = 1, .cpu_more_rows = 1});
+  EXPECT_EQ(done.shared + done.over_link, 0);
+}
+
+TEST_P(Placement, TheFewestWithEveryMissOverTheLink) {
+  const ExpertCounters done = expect_same_bits(kFewest, MissRates{.link = 1});
+  EXPECT_EQ(done.shared + done.on_cpu, 0);
+}
+
+TEST_P(Placement, PagesTakeTheirMemoryFromExperts) {
+  const ExpertCounters done =
+      expect_same_bits({.device_slots = 24, .fewest_device_slots = 8, .host_slots = 24}, kBalanced);
+  EXPECT_GT(done.displaced, 8);
+}
+
+TEST_P(Placement, Mxfp8Experts) {
+  SyntheticSpec mxfp8 = spec();
+  mxfp8.format = CheckpointFormat::kMxfp8;
+  checkpoint_ = make_synthetic_checkpoint(mxfp8);
+  EXPECT_GT(expect_same_bits(kHalf, std::nullopt).over_link, 0);
+}
+
+TEST_P(Placement, SanitizeTheDiskWithMissesShared) {
+  steps_ = 4;
+  const ExpertCounters done = expect_same_bits(kDisk, kBalanced);
+  for (const int64_t count : {done.disk_reads, done.shared, done.on_cpu, done.over_link}) EXPECT_GT(count, 0);
+}
+
+TEST_P(Placement, ForcedPicksTakeThePlaceOfTheRouters) {
+  ForcedPicks picks(3, 4, 4);
+  for (int layer = 0; layer < 4; ++layer) {
+    for (int position = 0; position < 3; ++position) {
+      std::ranges::generate(picks.at(position, layer), [expert = layer + position]() mutable { return expert++ % 8; });
+    }
+  }
+  ModelLimits limits = kTestLimits;
+  limits.tile_rows = 2;
+  limits.tiers = kHalf;
+  limits.forced_picks = true;
+  ForcedModel forced(backend(), *checkpoint_, limits);
+  const std::vector<TokenId> tokens = random_tokens(5, 1);
+  forced.prompt({{std::span(tokens).first(3), 0, 0, &picks}});
+  forced.step({{std::span(tokens).last(2), 3, 0, &picks}});
+  const std::vector<float> heat = forced.model().expert_heat();
+  for (int layer = 1; layer < 4; ++layer) {
+    // Each of the three prompt rows counts, and the step, whose picks are those of positions 0 and 1 again, counts
+    // once.
+    const std::array expected{2, 3, 4, 4, 3, 1, 0, 0};
+    for (int i = 0; i < 8; ++i) EXPECT_NEAR(heat[layer * 8 + (layer + i) % 8], expected[i], 0.2) << layer << " " << i;
+  }
+}
+
+SLUICE_ON_EACH_BACKEND(Placement);
+
+class PlacementOnCpu : public Placement {};
+
+TEST_P(PlacementOnCpu, AModelLargerThanMemory) {
+  EXPECT_GT(expect_same_bits({.host_slots = 12}, std::nullopt).disk_reads, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, PlacementOnCpu, testing::Values("cpu"), backend_case_name);
+
+// At the release's widths, where a miss is split among many threads and blocks.
+class PlacementOnGpu : public Placement {};
+
+TEST_P(PlacementOnGpu, AtTheRealWidths) {
+  SyntheticSpec wide = spec();
+  wide.hidden_width = 6144;
+  wide.expert_width = 3072;
+  checkpoint_ = make_synthetic_checkpoint(wide);
+  const ExpertCounters done = expect_same_bits(kHalf, kBalanced);
+  for (const int64_t count : {done.shared, done.on_cpu, done.over_link, done.write_backs}) EXPECT_GT(count, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(, PlacementOnGpu, testing::Values("cuda"), backend_case_name);
+
+}  // namespace
+}  // namespace sluice

@@ -1,0 +1,114 @@
+"""Serving a model that does not fit its device, through the real server."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+SMALL = ["--max-model-len", 2560, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024]
+
+
+@pytest.fixture(scope="module")
+def folder(synth):
+    """64 experts of 0.4 MiB."""
+    return synth("--layers", 5, "--experts", 16, "--expert-width", 1024)
+
+
+def least_memory(sluice, folder, device, flag):
+    """In MiB, as the refusal gives it."""
+    command = [sluice, "serve", folder, "--port", 0, "--device", device, *SMALL, flag, "1M"]
+    run = subprocess.run([*map(str, command)], capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1
+    assert f"raise {flag}" in run.stderr
+    return float(re.search(r"needs at least ([\d.]+) MiB", run.stderr)[1])
+
+
+@pytest.fixture(scope="module")
+def tight(sluice, folder, device):
+    """Flags that leave room for about a third of the experts in each memory."""
+    if device == "cpu":
+        return ["--host-memory", f"{least_memory(sluice, folder, device, '--host-memory') + 2}M"]
+    return ["--gpu-memory", f"{least_memory(sluice, folder, device, '--gpu-memory') + 2}M", "--host-memory", "522M"]
+
+
+def complete(server, seed, prompt_tokens=2200):
+    prompt = [(seed + index * index * 7) % 250 for index in range(prompt_tokens)]
+    body = {"prompt": prompt, "max_tokens": 40, "seed": seed, "logprobs": 3, "ignore_eos": True}
+    return server.post("/v1/completions", body)["choices"][0]
+
+
+def metric(server, name):
+    with urllib.request.urlopen(server.url + "/metrics") as page:
+        return float(re.search(rf"^{name}\S* (\S+)$", page.read().decode(), re.MULTILINE)[1])
+
+
+def test_replies_have_the_same_bits_from_every_tier(serve, folder, device, tight):
+    with serve(folder, "--device", device, *SMALL) as server:
+        expected = [complete(server, 1), complete(server, 2, 90)]
+        assert metric(server, "sluice:expert_misses_total") == 0
+    with serve(folder, "--device", device, *SMALL, *tight) as server, ThreadPoolExecutor() as pool:
+        assert list(pool.map(complete, [server] * 2, [1, 2], [2200, 90])) == expected
+        assert metric(server, "sluice:expert_misses_total") > 0
+        assert "disk: experts are read from the checkpoint" in server.log
+
+
+def truncate(shard):
+    os.truncate(shard, 1000)
+
+
+def overwrite(shard):
+    shard.write_bytes(bytes(shard.stat().st_size))
+
+
+@pytest.mark.parametrize(("damage", "cause"), [(truncate, "truncated|changed"), (overwrite, "changed while in use")])
+def test_a_shard_damaged_while_in_use_fails_requests_and_health(serve, folder, device, tight, tmp_path, damage, cause):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    with serve(copy, "--device", device, *SMALL, *tight) as server:
+        complete(server, 1, 50)
+        for shard in copy.glob("*.safetensors"):
+            damage(shard)
+        request = urllib.request.Request(server.url + "/v1/completions", json.dumps({"prompt": [*range(200)]}).encode())
+        for attempt, status in ((request, 500), (server.url + "/health", 503)):
+            with pytest.raises(urllib.error.HTTPError) as refusal:
+                urllib.request.urlopen(attempt, timeout=60)
+            assert refusal.value.code == status
+            assert re.search(rf"\.safetensors.*({cause})", refusal.value.read().decode())
+        assert server.process.poll() is None
+
+
+def test_every_thread_of_an_idle_server_sleeps(serve, folder, device, tight):
+    def ticks():
+        with open(f"/proc/{server.process.pid}/stat") as stat:
+            return sum(map(int, stat.read().rsplit(")")[1].split()[11:13]))
+
+    with serve(folder, "--device", device, *SMALL, *tight) as server:
+        complete(server, 1, 50)
+        for _ in range(20):  # a thread that spins would count in every one
+            before = ticks()
+            time.sleep(0.5)
+            if ticks() == before:
+                return
+    pytest.fail("the server kept using the CPU")
+
+
+@pytest.mark.parametrize("size", ["0", "0G", "-4G", "80", "G", "1e3G", "nanG", "infG", "9999999T", "8 apples", "1GiBs"])
+@pytest.mark.parametrize("flag", ["--gpu-memory", "--host-memory"])
+def test_a_size_that_makes_no_sense_is_refused(sluice, flag, size):
+    run = subprocess.run([sluice, "serve", f"{flag}={size}"], capture_output=True, text=True, timeout=60)
+    assert run.returncode == 2
+    assert f"{flag}: expected a size" in run.stderr
+
+
+@pytest.mark.parametrize(("size", "shown"), [("900T", "900.0 TiB"), ("900 tib", "900.0 TiB"), ("900TB", "818.5 TiB")])
+def test_more_memory_than_is_free_is_refused(sluice, size, shown):
+    command = [sluice, "serve", "--port", "0", "--host-memory", size]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1
+    assert f"--host-memory {shown} is more than the" in run.stderr
