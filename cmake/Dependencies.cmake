@@ -2,7 +2,8 @@
 set(SLUICE_DEPS_DIR ${PROJECT_SOURCE_DIR}/.deps CACHE PATH "Where the set-up put the pinned packages")
 set(libs_dir ${SLUICE_DEPS_DIR}/libs)
 set(jinja_dir ${SLUICE_DEPS_DIR}/jinja/common)
-if(NOT EXISTS ${libs_dir}/.stamp OR NOT EXISTS ${SLUICE_DEPS_DIR}/jinja/.stamp)
+set(xgrammar_dir ${SLUICE_DEPS_DIR}/xgrammar)
+if(NOT EXISTS ${libs_dir}/.stamp OR NOT EXISTS ${SLUICE_DEPS_DIR}/jinja/.stamp OR NOT EXISTS ${xgrammar_dir}/.stamp)
   message(FATAL_ERROR "The pinned packages are not in ${SLUICE_DEPS_DIR}. Run tools/setup/install test, or use ./run.")
 endif()
 
@@ -52,3 +53,20 @@ target_include_directories(jinja SYSTEM PUBLIC ${jinja_dir} PRIVATE ${PROJECT_BI
 target_compile_options(jinja PRIVATE -w)
 target_link_libraries(jinja PRIVATE deps::json)
 add_library(deps::jinja ALIAS jinja)
+
+# XGrammar. Only the files that walk the vocabulary are fully optimised, and those that Sluice needs just to link are not
+# optimised at all, which saves minutes of compiling.
+file(GLOB_RECURSE xgrammar_sources ${xgrammar_dir}/cpp/*.cc)
+add_library(xgrammar STATIC EXCLUDE_FROM_ALL ${xgrammar_sources})
+foreach(source IN LISTS xgrammar_sources)
+  if(source MATCHES "/(fsm|grammar_builder|grammar_functor|grammar_parser|tokenizer_info)\\.cc$")
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -O1)
+  elseif(NOT source MATCHES "/(earley_parser|grammar_compiler|grammar_matcher)\\.cc$")
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -O0)
+  endif()
+endforeach()
+target_include_directories(xgrammar SYSTEM PUBLIC
+  ${xgrammar_dir}/include ${xgrammar_dir}/cpp ${xgrammar_dir}/3rdparty/picojson ${xgrammar_dir}/3rdparty/dlpack/include)
+target_compile_definitions(xgrammar PUBLIC XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+target_compile_options(xgrammar PRIVATE -w)
+add_library(deps::xgrammar ALIAS xgrammar)

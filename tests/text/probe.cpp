@@ -14,6 +14,7 @@
 #include <sstream>
 
 #include "base/fail.h"
+#include "constraint_probe.h"
 #include "text/chat_template.h"
 #include "text/json.h"
 #include "text/nfc.h"
@@ -69,6 +70,7 @@ class Probe {
     if (method == "render") return template_.value().render(to_conversation(argument));
     if (method == "encode_chat") return template_.value().encode(to_conversation(argument), tokenizer_.value());
     if (method == "parse_reply") return parse_reply(argument);
+    if (method == "constrain") return probe_constraint(tokenizer_.value(), argument);
     if (method != "load_template") fail("unknown method {}", method);
     template_.emplace(argument.value("source", ""), argument.value("config", ""));
     return nullptr;

@@ -1,0 +1,133 @@
+#include "text/grammar/compiled_grammar.h"
+
+#include <grammar_impl.h>
+#include <json_schema_converter.h>
+#include <support/logging.h>
+#include <xgrammar/xgrammar.h>
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/token_set.h"
+#include "text/grammar/work_limit.h"
+#include "text/utf8.h"
+
+namespace xgrammar {
+
+void LogFatalImpl(const std::string& /*file*/, int /*lineno*/, const std::string& message) {
+  throw std::runtime_error(message);
+}
+
+// Its warnings quote the client's grammar, which does not belong in the log.
+void LogMessageImpl(const std::string& /*file*/, int /*lineno*/, int /*level*/, const std::string& /*message*/) {}
+
+}  // namespace xgrammar
+
+namespace sluice {
+namespace {
+
+constexpr size_t kMaxMessageBytes = 300;
+constexpr int kMaxClientRules = 5000;  // XGrammar recurses along chains of them
+
+// Runs `work` within the limits, and takes the memory that it keeps from `bytes`.
+template <typename Work>
+void run_limited(std::string_view failure, std::chrono::seconds time, int64_t& bytes, const Work& work) {
+  try {
+    const WorkLimit limit(time, bytes);
+    work();
+    bytes = limit.bytes_left();
+  } catch (const std::exception& error) {
+    fail("{}: {}", failure, repair_utf8(std::string_view(error.what()).substr(0, kMaxMessageBytes)));
+  }
+}
+
+void require_plain_ebnf(const xgrammar::Grammar& grammar) {
+  using enum xgrammar::Grammar::Impl::GrammarExprType;
+  constexpr std::array kPlain{kByteString, kCharacterClass, kCharacterClassStar, kEmptyStr, kRuleRef, kSequence,
+                              kChoices,    kRepeat};
+  if (grammar->NumRules() > kMaxClientRules) fail("it has more than {} rules and groups", kMaxClientRules);
+  for (int index = 0; index < static_cast<int>(grammar->NumGrammarExprs()); ++index) {
+    if (std::ranges::count(kPlain, grammar->GetGrammarExpr(index).type) == 0) fail("macros are not supported");
+  }
+}
+
+}  // namespace
+
+struct GrammarVocabulary::Impl {
+  xgrammar::TokenizerInfo tokens;
+};
+
+struct CompiledGrammar::Impl {
+  xgrammar::CompiledGrammar grammar;
+  size_t bytes;
+};
+
+struct Matcher::Impl {
+  template <typename Work>
+  void run(const Work& work) {
+    run_limited("the grammar cannot be followed", kMaxTokenTime, bytes_left, work);
+  }
+
+  std::unique_ptr<xgrammar::GrammarMatcher> matcher;
+  int64_t bytes_left = kMaxMatcherBytes;
+};
+
+GrammarVocabulary::GrammarVocabulary(const std::vector<std::string>& texts, TokenId end)
+    : impl_(std::make_shared<Impl>(Impl{{texts, xgrammar::VocabType::RAW, std::nullopt, std::vector{end}}})) {}
+
+// XGrammar's own cache is off: one request's masks would depend on what others had compiled.
+CompiledGrammar::CompiledGrammar(const std::string& ebnf, Author author, const GrammarVocabulary& vocabulary) {
+  const xgrammar::TokenizerInfo& tokens = vocabulary.impl_->tokens;
+  int64_t bytes = kMaxCompileBytes;
+  run_limited("the grammar does not compile", kMaxCompileTime, bytes, [&] {
+    const xgrammar::Grammar parsed = xgrammar::Grammar::FromEBNF(ebnf);
+    if (author == Author::kClient) require_plain_ebnf(parsed);
+    const xgrammar::CompiledGrammar compiled =
+        xgrammar::GrammarCompiler(tokens, /*max_threads=*/1, /*cache_enabled=*/false).CompileGrammar(parsed);
+    impl_ = std::make_shared<Impl>(Impl{compiled, compiled.MemorySizeBytes()});
+  });
+  std::vector<uint32_t> first(token_set_words(tokens.GetVocabSize()));
+  Matcher(*this).fill(first);
+  if (std::ranges::max(first) == 0) fail("no text fits the grammar");
+}
+
+size_t CompiledGrammar::bytes() const { return impl_->bytes; }
+
+Matcher::Matcher(const CompiledGrammar& grammar) : impl_(std::make_unique<Impl>()) {
+  impl_->run([&] { impl_->matcher = std::make_unique<xgrammar::GrammarMatcher>(grammar.impl_->grammar); });
+}
+
+Matcher::~Matcher() = default;
+
+void Matcher::fill(std::span<uint32_t> allowed) {
+  int64_t words = std::ssize(allowed);
+  DLTensor tensor{
+      .data = allowed.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
+  impl_->run([&] { impl_->matcher->FillNextTokenBitmask(&tensor); });
+}
+
+void Matcher::advance(TokenId token) {
+  impl_->run([&] {
+    if (!impl_->matcher->AcceptToken(token)) fail("token {} does not fit it", token);
+  });
+}
+
+void Matcher::rewind(int count) {
+  impl_->run([&] { impl_->matcher->Rollback(count); });
+}
+
+std::string integer_range_regex(std::optional<int64_t> least, std::optional<int64_t> most) {
+  return xgrammar::GenerateRangeRegex(least, most);
+}
+
+std::optional<std::string> fraction_range_regex(const std::optional<Bound>& lower, const std::optional<Bound>& upper) {
+  const auto value = [](const std::optional<Bound>& bound) {
+    return bound ? std::optional(bound->value) : std::nullopt;
+  };
+  std::string regex = xgrammar::GenerateFloatRangeRegex(value(lower), value(upper), lower && lower->exclusive,
+                                                        upper && upper->exclusive);
+  if (regex == "^()$") return std::nullopt;
+  return regex;
+}
+
+}  // namespace sluice

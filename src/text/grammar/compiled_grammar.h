@@ -1,0 +1,79 @@
+#pragma once
+
+// All that Sluice uses of XGrammar.
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/numeric.h"
+
+namespace sluice {
+
+// Processor time, and memory.
+inline constexpr std::chrono::seconds kMaxCompileTime{5};
+inline constexpr int64_t kMaxCompileBytes = int64_t{512} << 20;
+inline constexpr std::chrono::seconds kMaxTokenTime{2};
+inline constexpr int64_t kMaxMatcherBytes = int64_t{1} << 30;  // over a whole reply
+
+// Both may be used by any number of threads, and copies share their contents.
+class GrammarVocabulary {
+ public:
+  // A token with no text is never allowed, but for `end`, which is once a grammar is complete.
+  GrammarVocabulary(const std::vector<std::string>& texts, TokenId end);
+
+ private:
+  friend class CompiledGrammar;
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+class CompiledGrammar {
+ public:
+  enum class Author { kSluice, kClient };  // a client may not use XGrammar's extensions of EBNF
+
+  // Throws Error if `ebnf` is malformed, passes a limit or matches nothing.
+  CompiledGrammar(const std::string& ebnf, Author author, const GrammarVocabulary& vocabulary);
+
+  size_t bytes() const;
+
+ private:
+  friend class Matcher;
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+// One text's place in a grammar. Its methods are TokenConstraint's, and throw Error past a limit.
+class Matcher {
+ public:
+  explicit Matcher(const CompiledGrammar& grammar);
+  ~Matcher();
+  Matcher(const Matcher&) = delete;
+  Matcher& operator=(const Matcher&) = delete;
+
+  // `allowed` has exactly the words for the vocabulary.
+  void fill(std::span<uint32_t> allowed);
+  void advance(TokenId token);
+  void rewind(int count);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+struct Bound {
+  double value = 0;
+  bool exclusive = false;
+};
+
+std::string integer_range_regex(std::optional<int64_t> least, std::optional<int64_t> most);
+// For numbers of up to six decimals. Nothing if the range holds none.
+std::optional<std::string> fraction_range_regex(const std::optional<Bound>& lower, const std::optional<Bound>& upper);
+
+}  // namespace sluice

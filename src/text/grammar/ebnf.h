@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace sluice {
+
+// What stands for the namespace marker's token in a grammar. No other token may hold this byte, so "any text but the
+// marker" is a plain character class.
+inline constexpr char kMarkerByte = '\x0E';
+
+// Whether `text` holds neither that byte nor the marker.
+bool can_be_written(std::string_view text);
+
+// A grammar being written in XGrammar's EBNF.
+class Ebnf {
+ public:
+  // An expression, or nothing where no text would do.
+  using Term = std::optional<std::string>;
+
+  static std::string literal(std::string_view text);
+  static Term either(const std::vector<Term>& options);
+  static Term sequence(const std::vector<Term>& parts);
+
+  // These two return a rule's name. Equal rules are written once, since each costs a walk of the vocabulary.
+  // `most_characters` ends the rule at the first place from there on where it can end.
+  std::string rule(const std::string& body, std::optional<int64_t> most_characters = {});
+  std::string regex(std::string_view pattern, std::optional<int64_t> most_characters = {});
+
+  // For a rule that may refer to itself.
+  std::string new_name();
+  void define(const std::string& name, const Term& body);
+
+  size_t size() const { return text_.size(); }
+  std::string text_with_root(const std::string& root) const { return "root ::= " + root + "\n" + text_; }
+
+ private:
+  std::string text_;
+  std::unordered_map<std::string, std::string> names_;  // by definition
+  int count_ = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,211 @@
+#include "text/grammar/reply_constraint.h"
+
+#include <algorithm>
+#include <bit>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/token_set.h"
+#include "text/grammar/ebnf.h"
+#include "text/grammar/open_tags.h"
+#include "text/markers.h"
+#include "text/scan.h"
+
+namespace sluice {
+namespace {
+
+class ReplyConstraint final : public TokenConstraint {
+ public:
+  ReplyConstraint(CompiledRules rules, ReplyStart start)
+      : rules_(std::move(rules)),
+        tokens_(*rules_.tokens),
+        is_chat_(start != ReplyStart::kPlainText),
+        mask_(tokens_.ordinary.size()) {
+    if (rules_.format) format_ = std::make_unique<Matcher>(*rules_.format);
+    if (rules_.calls) calls_ = std::make_unique<Matcher>(*rules_.calls);
+    Phase phase = after_reasoning();
+    if (start == ReplyStart::kUndecided) phase = Phase::kOpening;
+    if (start == ReplyStart::kReasoning) phase = Phase::kReasoning;
+    states_.push_back({phase});
+  }
+
+  bool fill(std::span<uint32_t> allowed) override {
+    const State& state = states_.back();
+    const bool out_of_budget =
+        state.phase == Phase::kReasoning && rules_.thinking_budget && state.reasoning_tokens >= *rules_.thinking_budget;
+    if (!out_of_budget && rules_.calls_are_free) return false;
+
+    std::ranges::fill(mask_, 0);
+    if (out_of_budget) {
+      allow(tokens_.think_close.id());
+    } else {
+      fill_for(state.phase);
+    }
+    std::ranges::fill(allowed, 0);
+    std::copy_n(mask_.begin(), std::min(mask_.size(), allowed.size()), allowed.begin());
+    return true;
+  }
+
+  void advance(TokenId token) override {
+    State state = states_.back();
+    state.reader = nullptr;
+    // The end of the turn has no text. A request that ignores it gets nothing but more of them once a grammar is done.
+    if (token == tokens_.end_of_turn) {
+      if (state.phase >= Phase::kAnswer) state.phase = Phase::kEnded;
+    } else {
+      text_ += tokens_.tokenizer.bytes(token);
+      read(token, state);
+    }
+    state.text_size = text_.size();
+    state.markup_size = markup_.size();
+    states_.push_back(state);
+  }
+
+  void rewind(int count) override {
+    for (; count > 0; --count) {
+      if (Matcher* reader = states_.back().reader) reader->rewind(1);
+      states_.pop_back();
+    }
+    text_.resize(states_.back().text_size);
+    if (markup_.size() == states_.back().markup_size) return;
+    markup_.resize(states_.back().markup_size);
+    tags_ = {};
+    tags_.read(markup_);
+  }
+
+ private:
+  enum class Phase {
+    kOpening,
+    kReasoning,
+    kFreeContent,
+    kAnswer,  // the first token of the format or of the calls
+    kFormat,
+    kCalls,
+    kEnded,
+  };
+
+  struct State {
+    Phase phase;
+    int reasoning_tokens = 0;
+    size_t text_size = 0;
+    size_t markup_size = 0;
+    Matcher* reader = nullptr;  // of the last token
+  };
+
+  bool is_forced() const { return rules_.format || rules_.must_call; }
+  Phase after_reasoning() const { return is_forced() ? Phase::kAnswer : Phase::kFreeContent; }
+  void allow(TokenId token) { add_token(mask_.data(), token); }
+
+  void fill_for(Phase phase) {
+    switch (phase) {
+      case Phase::kOpening:
+        if (!is_forced()) return fill_free_content();
+        allow(tokens_.think_open);
+        return allow(tokens_.think_close.id());
+      case Phase::kReasoning:
+        return fill_reasoning();
+      case Phase::kFreeContent:
+        return fill_free_content();
+      case Phase::kAnswer:
+        if (format_) fill_format();
+        if (calls_) allow(tokens_.call.id());
+        return;
+      case Phase::kFormat:
+        return fill_format();
+      case Phase::kCalls:
+        return fill_calls();
+      case Phase::kEnded:
+        return allow(tokens_.end_of_turn);
+    }
+  }
+
+  // Calls in reasoning that is never closed would count as real, so there may be none.
+  void fill_reasoning() {
+    mask_ = tokens_.ordinary;
+    tokens_.call.bar_spelling(text_, mask_.data());
+    if (!is_forced()) return allow(tokens_.end_of_turn);
+    tokens_.think_close.bar_overruns(text_, mask_.data());
+  }
+
+  void fill_free_content() {
+    mask_ = tokens_.ordinary;
+    allow(tokens_.end_of_turn);
+    if (!calls_) return tokens_.call.bar_spelling(text_, mask_.data());
+    allow(tokens_.call.id());
+    tokens_.call.bar_overruns(text_, mask_.data());
+  }
+
+  void fill_format() {
+    format_->fill(mask_);
+    for (const TokenId marker : {tokens_.call.id(), tokens_.think_open, tokens_.think_close.id()})
+      remove_token(mask_.data(), marker);
+    if (is_chat_) tokens_.call.bar_spelling(text_, mask_.data());
+  }
+
+  void fill_calls() {
+    calls_->fill(mask_);
+    tokens_.call.bar_spelling(text_, mask_.data());
+    if (!tags_.in_tag()) return;
+    for (size_t word = 0; word < mask_.size(); ++word) {
+      for (uint32_t bits = mask_[word]; bits != 0; bits &= bits - 1) {
+        const auto token = static_cast<TokenId>(32 * word + std::countr_zero(bits));
+        if (!tags_.allows(tokens_.tokenizer.bytes(token))) remove_token(mask_.data(), token);
+      }
+    }
+  }
+
+  // Like the parser, this also knows a marker that is spelled in ordinary tokens.
+  void read(TokenId token, State& state) {
+    if (state.phase == Phase::kOpening) {
+      state.phase = phase_after_opening();
+    } else if (state.phase == Phase::kReasoning) {
+      ++state.reasoning_tokens;
+      const size_t from = state.text_size - std::min(state.text_size, marker::kThinkClose.size() - 1);
+      if (text_.find(marker::kThinkClose, from) != std::string::npos) state.phase = after_reasoning();
+      return;
+    } else if (state.phase == Phase::kAnswer) {
+      state.phase = token == tokens_.call.id() ? Phase::kCalls : Phase::kFormat;
+    }
+    if (state.phase == Phase::kFreeContent && calls_ && text_.ends_with(marker::kNamespace)) {
+      state.phase = Phase::kCalls;
+      token = tokens_.call.id();
+    }
+
+    if (state.phase == Phase::kFormat) state.reader = format_.get();
+    if (state.phase == Phase::kCalls) {
+      state.reader = calls_.get();
+      markup_ += tokens_.grammar_text(token);
+      tags_.read(tokens_.grammar_text(token));
+    }
+    if (state.reader != nullptr) state.reader->advance(token);
+  }
+
+  Phase phase_after_opening() const {
+    const std::string_view start = without_leading_space(text_);
+    if (start.starts_with(marker::kThinkOpen)) return Phase::kReasoning;
+    if (start.starts_with(marker::kThinkClose)) return after_reasoning();
+    return marker::kThinkOpen.starts_with(start) || marker::kThinkClose.starts_with(start) ? Phase::kOpening
+                                                                                           : Phase::kFreeContent;
+  }
+
+  CompiledRules rules_;
+  const ReplyTokens& tokens_;
+  bool is_chat_;
+  std::vector<uint32_t> mask_;
+  std::unique_ptr<Matcher> format_;
+  std::unique_ptr<Matcher> calls_;
+  std::vector<State> states_;  // before the first token, and after each
+  std::string text_;
+  std::string markup_;  // of the calls, as their grammar has it
+  OpenTags tags_;
+};
+
+}  // namespace
+
+ConstraintMaker constraint_for(const CompiledRules& rules, ReplyStart start) {
+  if (rules.tokens == nullptr) return {};
+  return [rules, start] { return std::make_unique<ReplyConstraint>(rules, start); };
+}
+
+}  // namespace sluice

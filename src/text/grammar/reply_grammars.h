@@ -1,0 +1,31 @@
+#pragma once
+
+// The two grammars that a reply may be held to. Both throw InvalidInput for the field that is at fault.
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "text/grammar/compiled_grammar.h"
+#include "text/reply_rules.h"
+
+namespace sluice {
+
+inline constexpr size_t kMaxSchemaBytes = size_t{1} << 20;  // of a schema, a tool, a grammar, or all choices
+
+// For the content.
+CompiledGrammar compile_format(const OutputFormat& format, const GrammarVocabulary& vocabulary);
+
+struct CallableTool {
+  // With kIfPossible, a schema that cannot be enforced is treated as kNo.
+  enum class Enforce { kNo, kIfPossible, kYes };
+
+  std::string_view function_json;
+  Enforce enforce = Enforce::kNo;
+};
+
+// For a block of calls, from its first marker on. `only` is the name of the one tool that may be called, or empty.
+CompiledGrammar compile_calls(std::span<const CallableTool> tools, const std::string& only, bool parallel,
+                              const GrammarVocabulary& vocabulary);
+
+}  // namespace sluice

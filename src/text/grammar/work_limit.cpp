@@ -1,0 +1,65 @@
+#include "text/grammar/work_limit.h"
+
+#include <ctime>
+#include <exception>
+#include <new>
+#include <utility>
+
+namespace sluice {
+namespace {
+
+using std::chrono::steady_clock;
+
+thread_local WorkLimit* active_limit = nullptr;
+
+class LimitReached final : public std::bad_alloc {
+ public:
+  explicit LimitReached(const char* message) : message_(message) {}
+  const char* what() const noexcept override { return message_; }
+
+ private:
+  const char* message_;
+};
+
+std::chrono::nanoseconds thread_time() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec);
+}
+
+}  // namespace
+
+WorkLimit::WorkLimit(std::chrono::nanoseconds time, int64_t bytes)
+    : deadline_(thread_time() + time), next_check_(steady_clock::now() + time), bytes_left_(bytes) {
+  active_limit = this;
+}
+
+WorkLimit::~WorkLimit() { active_limit = nullptr; }
+
+void WorkLimit::charge(size_t bytes) {
+  if (std::uncaught_exceptions() > 0) return;
+  if (std::cmp_greater(bytes, bytes_left_)) throw LimitReached("it needs too much memory");
+  bytes_left_ -= static_cast<int64_t>(bytes);
+  if (steady_clock::now() < next_check_) return;
+  const std::chrono::nanoseconds left = deadline_ - thread_time();
+  if (left.count() <= 0) throw LimitReached("it takes too long");
+  next_check_ = steady_clock::now() + left;
+}
+
+}  // namespace sluice
+
+// The names that the linker's --wrap gives to operator new(size_t) and operator delete(void*, size_t).
+void* plain_new(size_t bytes) asm("__real__Znwm");
+void* limited_new(size_t bytes) asm("__wrap__Znwm");
+void plain_delete(void* memory, size_t bytes) noexcept asm("__real__ZdlPvm");
+void limited_delete(void* memory, size_t bytes) noexcept asm("__wrap__ZdlPvm");
+
+void* limited_new(size_t bytes) {
+  if (sluice::active_limit != nullptr) sluice::active_limit->charge(bytes);
+  return plain_new(bytes);
+}
+
+void limited_delete(void* memory, size_t bytes) noexcept {
+  if (sluice::active_limit != nullptr) sluice::active_limit->refund(bytes);
+  plain_delete(memory, bytes);
+}

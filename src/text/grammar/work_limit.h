@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+
+namespace sluice {
+
+// Bounds the processor time and the memory that this thread uses while it exists. XGrammar cannot be interrupted, and a
+// short grammar can cost it hours or all memory; but it allocates all the time. So the linker routes operator new
+// through here, and an allocation past either limit throws a std::bad_alloc that says which.
+//
+// Only code that survives a failed allocation may run under it. nlohmann/json does not.
+class WorkLimit {
+ public:
+  WorkLimit(std::chrono::nanoseconds time, int64_t bytes);
+  ~WorkLimit();
+  WorkLimit(const WorkLimit&) = delete;
+  WorkLimit& operator=(const WorkLimit&) = delete;
+
+  int64_t bytes_left() const { return bytes_left_; }
+
+  // For the allocator.
+  void charge(size_t bytes);
+  void refund(size_t bytes) { bytes_left_ += static_cast<int64_t>(bytes); }
+
+ private:
+  std::chrono::nanoseconds deadline_;                 // on this thread's own clock
+  std::chrono::steady_clock::time_point next_check_;  // that clock is slow to read
+  int64_t bytes_left_;
+};
+
+}  // namespace sluice
