@@ -137,8 +137,8 @@ class OpsBench {
     const DeviceArray<int32_t> picks = upload(picked);
     const Cost cost{static_cast<double>(used * shape.bytes()), 6.0 * rows * kPicks * kHidden * kExpertWidth};
     time("experts", rows, cost, [&](int call) {
-      backend_->expert_mlp({kind_of(rows), rows, inputs(), picks.data(), kPicks, slots.data() + call * 7 % kExperts,
-                            kExperts, shape, kSwiglu, outputs()});
+      backend_->expert_mlp({kind_of(rows), ExpertPart::kWhole, rows, inputs(), picks.data(), kPicks,
+                            slots.data() + call * 7 % kExperts, kExperts, shape, kSwiglu, outputs()});
     });
   }
 
