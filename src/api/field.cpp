@@ -85,6 +85,11 @@ const std::string& Field::string() const {
   return value_->get_ref<const std::string&>();
 }
 
+const std::string& Field::string_within(size_t most_bytes) const {
+  if (string().size() > most_bytes) reject(fmt::format("may be at most {} bytes", most_bytes));
+  return string();
+}
+
 bool Field::flag(bool fallback) const {
   if (!value_) return fallback;
   if (!value_->is_boolean()) expected("true or false");

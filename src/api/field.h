@@ -37,6 +37,7 @@ class Field {
   std::vector<Field> members() const;
 
   const std::string& string() const;
+  const std::string& string_within(size_t most_bytes) const;
   bool flag(bool fallback = false) const;
   double number(double least, double most) const;
   int64_t integer(int64_t least, int64_t most) const;

@@ -172,7 +172,7 @@ class GeneratedAnswer final : public Answer {
       if (update.finish == FinishReason::kError) throw ApiError(500, update.error, "generation_failed");
       if (update.finish == FinishReason::kCancelled) throw ApiError(503, "the engine has stopped", "shutting_down");
     }
-    model_.metrics.count_update(reply.course, when, usage_.completion_tokens - tokens_before, update.cached_tokens);
+    model_.metrics.count_update(reply.course, when, usage_.completion_tokens - tokens_before);
     if (update.finish || reply.parser.stop_string()) end(reply, delta);
     usage_.reasoning_tokens += reply.parser.reasoning_tokens() - reasoning_before;
   }

@@ -41,7 +41,9 @@ GenerationRequest make_request(std::vector<TokenId> prompt, const ReplyOptions& 
                             .max_tokens = std::min(options.max_tokens, room),
                             .stop_tokens = stop_tokens(options, model),
                             .logprobs = options.logprobs,
-                            .prompt_logprobs = options.prompt_logprobs};
+                            .prompt_logprobs = options.prompt_logprobs,
+                            .priority = options.priority,
+                            .cache_salt = options.cache_salt};
   request.sampling.seed = options.seed ? *options.seed : random_bits();
   return request;
 }

@@ -68,7 +68,7 @@ Metrics::Metrics()
       prompt_sizes_(kTokens),
       reply_sizes_(kTokens) {}
 
-void Metrics::count_update(Course& course, Clock::time_point when, int64_t new_tokens, int64_t cached_tokens) {
+void Metrics::count_update(Course& course, Clock::time_point when, int64_t new_tokens) {
   const std::lock_guard lock(mutex_);
   if (!course.first_update) {
     course.first_update = when;
@@ -80,7 +80,6 @@ void Metrics::count_update(Course& course, Clock::time_point when, int64_t new_t
   course.last_update = when;
   course.reply_tokens += new_tokens;
   reply_tokens_ += new_tokens;
-  cached_tokens_ += cached_tokens;
 }
 
 void Metrics::count_end(const Course& course, Outcome outcome) {
@@ -106,6 +105,8 @@ std::string Metrics::report(std::string_view model_name, const EngineStats& engi
   page.single("vllm:num_requests_waiting", engine.waiting, "Requests that wait for a slot or for cache.");
   page.single("vllm:kv_cache_usage_perc", engine.cache_usage, "The share of the cache in use, from 0 to 1.");
   page.single("vllm:num_preemptions_total", engine.preemptions, "Times that a request gave up its cache.");
+  page.single("vllm:prefix_cache_queries_total", engine.prefix_cache_queries, "Prompt tokens looked for in the cache.");
+  page.single("vllm:prefix_cache_hits_total", engine.prefix_cache_hits, "Prompt tokens found there.");
   page.single("sluice:expert_hits_total", engine.experts.hits, "Expert picks that were in the device's memory.");
   page.single("sluice:expert_misses_total", engine.experts.misses, "Expert picks that were not.");
 
@@ -113,8 +114,6 @@ std::string Metrics::report(std::string_view model_name, const EngineStats& engi
   page.single("sluice:requests_refused_total", refusals_, "Requests that found the queue full.");
   page.single("vllm:prompt_tokens_total", prompt_tokens_, "Prompt tokens read, cached ones included.");
   page.single("vllm:generation_tokens_total", reply_tokens_, "Reply tokens made.");
-  page.single("vllm:prefix_cache_queries_total", prompt_tokens_, "Prompt tokens that might have been cached.");
-  page.single("vllm:prefix_cache_hits_total", cached_tokens_, "Prompt tokens that were cached.");
   page.family("vllm:request_success_total", "counter", "Requests that have ended, by how.");
   for (size_t index = 0; index < kOutcomes.size(); ++index) {
     page.sample(outcomes_[index], "", fmt::format(R"(,finished_reason="{}")", kOutcomes[index]));

@@ -32,7 +32,7 @@ class Metrics {
 
   Metrics();
 
-  void count_update(Course& course, Clock::time_point when, int64_t new_tokens, int64_t cached_tokens);
+  void count_update(Course& course, Clock::time_point when, int64_t new_tokens);
   void count_end(const Course& course, Outcome outcome);
   void count_refusal();
 
@@ -51,7 +51,6 @@ class Metrics {
 
   mutable std::mutex mutex_;
   int64_t prompt_tokens_ = 0;
-  int64_t cached_tokens_ = 0;
   int64_t reply_tokens_ = 0;
   int64_t refusals_ = 0;
   std::array<int64_t, 4> outcomes_{};

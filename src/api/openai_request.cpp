@@ -60,9 +60,7 @@ OutputOptions read_output_options(const Field& body, const ReplyOptions& options
                        .prompt_logprobs = options.prompt_logprobs,
                        .own_stop_tokens = options.stop_tokens};
   for (const Field& field : {body["rid"], body["request_id"]}) {
-    if (!field) continue;
-    if (field.string().size() > kMaxIdBytes) field.reject(fmt::format("may be at most {} bytes", kMaxIdBytes));
-    output.id = field.string();
+    if (field) output.id = field.string_within(kMaxIdBytes);
   }
   return output;
 }

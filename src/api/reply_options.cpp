@@ -7,6 +7,7 @@
 namespace sluice {
 namespace {
 
+constexpr size_t kMaxSaltBytes = 1024;
 constexpr int64_t kUnbounded = std::numeric_limits<int64_t>::max();
 // Colder than this is greedy, as in vLLM; dividing by far less would overflow a logit.
 constexpr float kColdest = 1e-5F;
@@ -32,6 +33,12 @@ SamplingParams read_sampling(const Field& body, const ServedModel& model) {
   return sampling;
 }
 
+int read_priority(const Field& field) {
+  using Limits = std::numeric_limits<int>;
+  if (field.equals(R"("background")")) return Limits::max();
+  return field ? static_cast<int>(field.integer(Limits::min(), Limits::max())) : 0;
+}
+
 void check_stop_count(const Field& stops) {
   if (stops.size() > kMaxStops) stops.reject(fmt::format("may have at most {} entries", kMaxStops));
 }
@@ -39,8 +46,9 @@ void check_stop_count(const Field& stops) {
 }  // namespace
 
 ReplyOptions read_reply_options(const Field& body, const ServedModel& model) {
-  ReplyOptions options{.sampling = read_sampling(body, model)};
+  ReplyOptions options{.sampling = read_sampling(body, model), .priority = read_priority(body["priority"])};
   if (const Field seed = body["seed"]) options.seed = seed.integer_bits();
+  if (const Field salt = body["cache_salt"]) options.cache_salt = salt.string_within(kMaxSaltBytes);
   return options;
 }
 

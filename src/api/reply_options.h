@@ -32,9 +32,12 @@ struct ReplyOptions {
   std::optional<int> prompt_logprobs;
   std::optional<int> kept_prompt_tokens;  // of a longer prompt, only so many last ones are read
   ReplyRules rules;
+  int priority = 0;  // these two as in GenerationRequest
+  std::string cache_salt;
 };
 
-// From `temperature`, `top_k`, `top_p`, `min_p` and `seed`, with the checkpoint's defaults.
+// From `temperature`, `top_k`, `top_p`, `min_p` and `seed`, with the checkpoint's defaults, and from `priority` and
+// `cache_salt`.
 ReplyOptions read_reply_options(const Field& body, const ServedModel& model);
 
 // From a string, a list of them, or nothing.

@@ -39,11 +39,12 @@ constexpr auto kRoutes = std::to_array<Route>({
     {Verb::kPost, "/tokenize", tokenize},
     {Verb::kPost, "/detokenize", detokenize},
     {Verb::kGet, "/health", check_health, openai_error, Access::kOpen},
+    {Verb::kGet, "/", check_health, openai_error, Access::kOpen},  // Claude Code probes it
     {Verb::kGet, "/metrics", report_metrics, openai_error, Access::kOpen},
 });
 
 const Route& route_for(std::string_view path) {
-  if (path.ends_with('/')) path.remove_suffix(1);
+  if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
   const auto* route = std::ranges::find(kRoutes, path, &Route::path);
   if (route != kRoutes.end()) return *route;
   std::array<std::string_view, kRoutes.size()> paths;

@@ -153,6 +153,14 @@ TEST_F(Replies, AnyInt64IsASeed) {
   }
 }
 
+TEST_F(Replies, PriorityAndSaltReachTheEngine) {
+  chat({{"priority", -3}, {"cache_salt", "mine"}});
+  EXPECT_EQ(engine.request(0).priority, -3);
+  EXPECT_EQ(engine.request(0).cache_salt, "mine");
+  complete(R"({"prompt": "A", "priority": "background"})");
+  EXPECT_EQ(engine.request(1).priority, std::numeric_limits<int>::max());
+}
+
 TEST_F(Replies, BudgetsAreCutDownToTheWindow) {
   complete(R"({"prompt": [1, 2, 3], "max_tokens": 1e30})");
   EXPECT_EQ(engine.request(0).max_tokens, engine.window() - 3);

@@ -21,6 +21,8 @@ REQUEST_TIMEOUT_S = 600
 # The servers are on loopback, which a proxy could not reach.
 for variable in ("no_proxy", "NO_PROXY"):
     os.environ[variable] = "127.0.0.1," + os.environ.get(variable, "")
+# A key of the user's own would lock the tests out of their servers.
+os.environ.pop("SLUICE_API_KEY", None)
 
 
 class ServerExitedError(Exception):

@@ -112,6 +112,30 @@ def test_concurrent_requests_equal_each_alone(client):
     assert values == list(array.array("f", values))
 
 
+def test_each_choice_has_the_bits_of_its_seed_alone(client):
+    def scores(choice):
+        return [(token.token, token.logprob) for token in choice.logprobs.content]
+
+    request = {"model": "tiny", "messages": HI, "max_tokens": 12, "logprobs": True, "extra_body": {"ignore_eos": True}}
+    alone = [client.chat.completions.create(**request, seed=seed) for seed in (-1, 0, 1)]
+    expected = [scores(reply.choices[0]) for reply in alone]
+    assert expected[0] != expected[1] != expected[2]
+    together = client.chat.completions.create(**request, seed=-1, n=3)
+    assert [scores(choice) for choice in together.choices] == expected
+    assert (together.usage.prompt_tokens, together.usage.completion_tokens) == (alone[0].usage.prompt_tokens, 36)
+    with client.chat.completions.stream(**request, seed=-1, n=3) as stream:
+        stream.until_done()
+        assert [scores(choice) for choice in stream.current_completion_snapshot.choices] == expected
+
+
+def test_choices_of_several_prompts_are_grouped_by_prompt(client):
+    request = {"model": "tiny", "max_tokens": 8, "echo": True, "extra_body": {"ignore_eos": True}}
+    together = client.completions.create(**request, prompt=["A", "BC"], seed=5, n=2)
+    alone = [client.completions.create(**request, prompt=text, seed=seed) for text in ("A", "BC") for seed in (5, 6)]
+    assert [choice.text for choice in together.choices] == [reply.choices[0].text for reply in alone]
+    assert together.usage.prompt_tokens == 3
+
+
 def test_a_prompt_can_be_scored_without_a_reply(client):
     prompt = [72, 101, 108, 108, 111]
     extra = {"prompt_logprobs": 1, "return_token_ids": True}

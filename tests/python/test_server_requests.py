@@ -6,9 +6,9 @@ import json
 
 import pytest
 
-CHAT = "/v1/chat/completions"
+from chat_client import CHAT, USER, made_calls, result
+
 COMPLETE = "/v1/completions"
-USER = {"role": "user", "content": "Hi"}
 SMALLEST = {CHAT: {"messages": [USER], "max_tokens": 1}, COMPLETE: {"prompt": "Hi", "max_tokens": 1}}
 
 
@@ -32,19 +32,15 @@ def prompt_of(server, **request):
     return server.post("/detokenize", {"tokens": server.post("/tokenize", request)["tokens"]})["prompt"]
 
 
-def calls(*ids, arguments="{}"):
-    made = [{"id": name, "type": "function", "function": {"name": "f", "arguments": arguments}} for name in ids]
-    return {"role": "assistant", "content": None, "tool_calls": made}
-
-
-def result(call_id, content="ok"):
-    return {"role": "tool", "tool_call_id": call_id, "content": content}
-
-
 def tools(**function):
     return [{"type": "function", "function": {"name": "f", **function}}]
 
 
+def with_image(source):
+    return {"role": "user", "content": [{"type": "image_url", "image_url": source}]}
+
+
+UNION_IN_WORDS = {"properties": {"a": {"items": {"type": "string | number"}}}}
 MALFORMED = [
     (CHAT, {"messages": None}, "messages"),
     (CHAT, {"messages": []}, "messages"),
@@ -55,13 +51,32 @@ MALFORMED = [
     (CHAT, {"messages": [USER, {"role": "root", "content": "Hi"}]}, "messages[1].role"),
     (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": 1}]}]}, "messages[0].content[0].text"),
-    (CHAT, {"messages": [USER, calls("a", arguments="{")]}, "messages[1].tool_calls[0].function.arguments"),
-    (CHAT, {"messages": [USER, calls("a", arguments="[]")]}, "messages[1].tool_calls[0].function.arguments"),
-    (CHAT, {"messages": [USER, calls("a"), result("b")]}, "messages[2].tool_call_id"),
-    (CHAT, {"messages": [USER, calls("a", "b"), result("a")]}, "messages[1].tool_calls[1]"),
-    (CHAT, {"messages": [USER, calls("a"), result("a", {})]}, "messages[2].content"),
+    (CHAT, {"messages": [USER, made_calls("a", arguments="{")]}, "messages[1].tool_calls[0].function.arguments"),
+    (CHAT, {"messages": [USER, made_calls("a", arguments="[]")]}, "messages[1].tool_calls[0].function.arguments"),
+    (CHAT, {"messages": [USER, made_calls("a"), result("b")]}, "messages[2].tool_call_id"),
+    (CHAT, {"messages": [USER, made_calls("a", "b"), result("a")]}, "messages[1].tool_calls[1]"),
+    (CHAT, {"messages": [USER, made_calls("a"), result("a", {})]}, "messages[2].content"),
     (CHAT, {"messages": [result("a")]}, "messages[0].role"),
     (CHAT, {"tools": tools(name=None)}, "tools[0].function.name"),
+    (CHAT, {"messages": [{"role": None, "content": "Hi"}]}, "messages[0].role"),
+    (CHAT, {"messages": [USER, 1]}, "messages[1]"),
+    (CHAT, {"messages": [USER], "continue_final_message": True}, "messages"),
+    (CHAT, {"messages": [USER, made_calls("a")], "continue_final_message": True}, "messages"),
+    (CHAT, {"messages": [with_image({})]}, "messages[0].content[0].image_url.url"),
+    (CHAT, {"messages": [with_image({"url": 12})]}, "messages[0].content[0].image_url.url"),
+    (CHAT, {"tools": tools(parameters=UNION_IN_WORDS)}, "tools[0].function.parameters.properties.a.items.type"),
+    (CHAT, {"n": 1.5}, "n"),
+    (CHAT, {"priority": "high"}, "priority"),
+    (CHAT, {"cache_salt": "x" * 1025}, "cache_salt"),
+    (CHAT, {"n": 0}, "n"),
+    (CHAT, {"n": 129}, "n"),
+    (CHAT, {"top_p": -0.1}, "top_p"),
+    (CHAT, {"reasoning_effort": ["low"]}, "reasoning_effort"),
+    (CHAT, {"stop_regex": "("}, "stop_regex"),
+    (CHAT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+    (CHAT, {"input_ids": [-1]}, "input_ids[0]"),
+    (CHAT, {"request_id": "x" * 257}, "request_id"),
+    (COMPLETE, {"prompt": ["a"] * 17, "n": 128}, "prompt"),
     (CHAT, {"model": 3}, "model"),
     (CHAT, {"max_tokens": -1}, "max_tokens"),
     (CHAT, {"max_completion_tokens": 1.5}, "max_completion_tokens"),
@@ -163,19 +178,10 @@ def test_gzip_bodies_are_unpacked_within_the_limit(server):
 
 
 def test_tools_and_their_history_reach_the_prompt(server):
-    history = [USER, calls("a", "b", arguments='{"z": 1, "y": "é"}'), result("b", "second"), result("a", "first")]
+    history = [USER, made_calls("a", "b", arguments='{"z": 1, "y": "é"}'), result("b", "second"), result("a", "first")]
     offered = tools(parameters={"type": "object", "properties": {"z": {}, "y": {}}})
     prompt = prompt_of(server, messages=history, tools=offered)
     assert json.dumps(offered[0]["function"]) in prompt
     assert "<z>1]<]minimax[>[</z>]<]minimax[>[<y>é" in prompt
     assert "<response>first</response>\n<response>second</response>" in prompt
     assert prompt_of(server, messages=history, tools=offered, tool_choice="none") == prompt_of(server, messages=history)
-
-
-@pytest.mark.parametrize(
-    "spelling",
-    [{"reasoning_content": "hm"}, {"reasoning": "hm"}, {"reasoning_details": [{"text": "h"}, {"text": "m"}]}],
-)
-def test_earlier_reasoning_reaches_the_prompt(server, spelling):
-    history = [USER, {"role": "assistant", "content": [{"type": "text", "text": "Yes"}], **spelling}, USER]
-    assert "<mm:think>hm</mm:think>Yes" in prompt_of(server, messages=history)

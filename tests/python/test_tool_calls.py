@@ -1,13 +1,12 @@
 """Well-formed replies from a scripted engine, through the real HTTP server and the official `openai` client."""
 
 import json
-import subprocess
 
 import openai
 import pytest
 
-NS = "]<]minimax[>["
-END = "[e~["
+from scripted import END, NS, ScriptedServer
+
 HI = [{"role": "user", "content": "Hi"}]
 STORE = {
     "oneOf": [
@@ -36,18 +35,18 @@ WRITTEN = (
 
 
 @pytest.fixture
-def model(bin_dir):
+def model(bin_dir, tmp_path):
     """`model(text, step)` scripts the next reply, and gives the client's chat API."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([bin_dir / "scripted_server"], **pipes) as process:
-        url = process.stdout.readline().strip()
-        with openai.OpenAI(base_url=url + "/v1", api_key="none", max_retries=0, timeout=60) as client:
+    with (
+        ScriptedServer(bin_dir, tmp_path) as server,
+        openai.OpenAI(base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=60) as client,
+    ):
 
-            def script(text, step=1):
-                print(json.dumps({"text": text, "step": step}), file=process.stdin, flush=True)
-                return client.chat.completions
+        def script(text, step=1):
+            server.reply(text, step=step)
+            return client.chat.completions
 
-            yield script
+        yield script
 
 
 def calls_in(message):

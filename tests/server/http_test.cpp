@@ -49,6 +49,7 @@ TEST_F(Http, HealthIsGoodOnlyWhileRequestsCanBeServed) {
   EXPECT_TRUE(holds(ask(post_request("/v1/completions", kWhole)), "still loading"));
   router->open(served);
   EXPECT_EQ(status_of(ask(get_request("/health?probe=1"))), 200);
+  EXPECT_EQ(status_of(ask(get_request("/"))), 200);
   engine.break_down("the GPU fell off the bus");
   const std::string broken = ask(get_request("/health"));
   EXPECT_EQ(status_of(broken), 503);
