@@ -31,6 +31,7 @@ class Answer {
 
   virtual bool streamed() const = 0;
   virtual std::string_view content_type() const { return "application/json"; }  // unless it is streamed
+  virtual std::string_view stream_headers() const { return {}; }                // further lines, each with its CRLF
   // What is ready now, which may be nothing. It never waits.
   virtual AnswerPart take() = 0;
   // For a stream that has been silent for too long: something that says nothing.

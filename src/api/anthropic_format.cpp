@@ -143,7 +143,7 @@ class AnthropicFormat final : public ReplyFormat {
       return to_typed_event("content_block_start", {{"index", step.index}, {"content_block", empty_block(block)}});
     }
     if (step.kind == BlockStep::Kind::kClose) {
-      const std::string stop = to_typed_event("content_block_stop", {{"index", step.index}});
+      std::string stop = to_typed_event("content_block_stop", {{"index", step.index}});
       if (block.kind != Kind::kReasoning) return stop;
       return delta_event(step.index, "signature_delta", "signature", signature(block)) + stop;
     }

@@ -7,7 +7,6 @@
 
 #include "api/carried_reasoning.h"
 #include "api/errors.h"
-#include "api/field_shortcuts.h"
 #include "api/history.h"
 #include "api/turns.h"
 
@@ -25,7 +24,7 @@ std::string_view without_billing_header(std::string_view text) {
 std::vector<Field> blocks_of(const Field& content) {
   if (content.is_string()) return {content};
   if (content && !content.is_list()) content.reject("must be a string or a list of blocks");
-  return items_of(content);
+  return content.items();
 }
 
 std::string_view type_of(const Field& block) {
@@ -44,7 +43,7 @@ class HistoryReader {
 
     const Field messages = body["messages"];
     if (messages.size() == 0) messages.reject("must be a list of at least one message");
-    for (const Field& message : items_of(messages)) read_message(message);
+    for (const Field& message : messages.items()) read_message(message);
     return std::move(turns_).finish();
   }
 
@@ -82,12 +81,12 @@ class HistoryReader {
   void read_assistant(const Field& block) {
     const std::string_view type = type_of(block);
     if (type == "thinking") {
-      const std::string_view shown = string_or_empty(block["thinking"]);
-      turns_.add_reasoning(shown.empty() ? carried_reasoning(string_or_empty(block["signature"])) : shown);
+      const std::string_view shown = block["thinking"].string_or_empty();
+      turns_.add_reasoning(shown.empty() ? carried_reasoning(block["signature"].string_or_empty()) : shown);
     } else if (type == "tool_use") {
       const Field input = block["input"];
       turns_.add_call({.id = block["id"].string(),
-                       .name = read_name(block["name"]),
+                       .name = block["name"].name(),
                        .arguments_json = input ? input.object_text() : "{}"});
     } else if (type != "redacted_thinking") {
       turns_.add_reply_text(block_text(block));
@@ -113,7 +112,7 @@ class HistoryReader {
 
   std::string document_text(const Field& block) {
     const Field source = block["source"];
-    const std::string_view type = string_or_empty(source["type"]);
+    const std::string_view type = source["type"].string_or_empty();
     std::string text = note_for_unusable("document").text;
     if (type == "text") text = source["data"].string();
     if (type == "content") text = text_of(source["content"]);
@@ -122,7 +121,7 @@ class HistoryReader {
 
   static std::string titled(std::initializer_list<Field> headings, std::string_view body) {
     std::string text;
-    for (const Field& heading : headings) append_block(text, string_or_empty(heading));
+    for (const Field& heading : headings) append_block(text, heading.string_or_empty());
     append_block(text, body);
     return text;
   }

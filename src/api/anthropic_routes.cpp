@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "api/anthropic_history.h"
-#include "api/field_shortcuts.h"
 #include "api/jobs.h"
 #include "api/openai_thinking.h"
 #include "api/wire.h"
@@ -87,7 +86,7 @@ std::vector<Job> read_jobs(const Field& body, const ServedModel& model) {
 std::unique_ptr<Answer> create_message(const ApiRequest& request) {
   const Field body = read_any_model_body(request.body);
   const Delivery delivery = body["stream"].flag() ? Delivery::kStreamed : Delivery::kWhole;
-  const bool omitted = string_or_empty(body["thinking"]["display"]) == "omitted";
+  const bool omitted = body["thinking"]["display"].string_or_empty() == "omitted";
   return generate(request, read_jobs(body, request.model),
                   anthropic_format(request.model.name, omitted ? ThinkingDisplay::kOmitted : ThinkingDisplay::kShown),
                   delivery);

@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "api/errors.h"
-#include "api/field_shortcuts.h"
 #include "api/history.h"
 #include "api/turns.h"
 #include "api/wire.h"
@@ -23,7 +22,7 @@ std::string_view type_of(const Field& tool) {
 
 AnthropicTools::AnthropicTools(const Field& body) {
   read_choice(body["tool_choice"]);
-  const std::vector<Field> list = items_of(body["tools"]);
+  const std::vector<Field> list = body["tools"].items();
   // The hosted search is skipped like the other hosted tools, and then nothing could load what is deferred.
   const bool can_defer =
       std::ranges::none_of(list, [](const Field& tool) { return type_of(tool).starts_with("tool_search"); });
@@ -52,7 +51,7 @@ std::string AnthropicTools::remove(const Field& tool) {
 
 void AnthropicTools::define(const Field& tool, bool deferred) {
   if (type_of(tool) != "custom") return;
-  const std::string& name = read_name(tool["name"]);
+  const std::string& name = tool["name"].name();
   Json function = {{"name", name}};
   if (const Field description = tool["description"]) function["description"] = description.string();
   if (const Field schema = tool["input_schema"]) function["parameters"] = schema.object().json();
@@ -60,7 +59,7 @@ void AnthropicTools::define(const Field& tool, bool deferred) {
   deferred = deferred && name != rules_.named_tool;
   if (deferred) unloaded_[name] = tools_.size();
   if (tool["strict"].flag()) rules_.strict_tools.push_back(tools_.size());
-  tools_.push_back({to_text(function)});
+  tools_.push_back({.function_json = to_text(function), .deferred = deferred});
 }
 
 void AnthropicTools::read_choice(const Field& choice) {

@@ -70,6 +70,13 @@ size_t Field::size() const {
   return value_->size();
 }
 
+std::vector<Field> Field::items() const {
+  std::vector<Field> entries;
+  entries.reserve(size());
+  for (size_t index = 0; index < size(); ++index) entries.push_back(item(index));
+  return entries;
+}
+
 Field Field::item(size_t index) const { return child(&value_->at(index), fmt::format("{}[{}]", path_, index)); }
 
 std::vector<Field> Field::members() const {
@@ -94,6 +101,13 @@ bool Field::flag(bool fallback) const {
   if (!value_) return fallback;
   if (!value_->is_boolean()) expected("true or false");
   return value_->get<bool>();
+}
+
+std::string_view Field::string_or_empty() const { return value_ ? string() : std::string_view(); }
+
+const std::string& Field::name() const {
+  if (string().empty()) reject("must not be empty");
+  return string();
 }
 
 double Field::number(double least, double most) const {

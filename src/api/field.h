@@ -34,11 +34,14 @@ class Field {
   Field operator[](std::string_view key) const;
   size_t size() const;
   Field item(size_t index) const;
+  std::vector<Field> items() const;
   std::vector<Field> members() const;
 
   const std::string& string() const;
   const std::string& string_within(size_t most_bytes) const;
   bool flag(bool fallback = false) const;
+  std::string_view string_or_empty() const;
+  const std::string& name() const;  // a string that is not empty
   double number(double least, double most) const;
   int64_t integer(int64_t least, int64_t most) const;
   uint64_t integer_bits() const;  // of any signed or unsigned 64-bit integer

@@ -97,6 +97,7 @@ class GeneratedAnswer final : public Answer {
   }
 
   bool streamed() const override { return delivery_ == Delivery::kStreamed; }
+  std::string_view stream_headers() const override { return format_->stream_headers(); }
 
   AnswerPart take() override {
     std::string events;

@@ -52,6 +52,8 @@ class ReplyFormat {
 
   virtual std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) = 0;
 
+  virtual std::string_view stream_headers() const { return {}; }  // as in Answer
+
   // These return server-sent events. `usage` is that of all the jobs so far. The start is sent at once, while the jobs
   // may still be waiting, and a ping whenever the stream has been silent for a while.
   virtual std::string stream_start(const Usage& /*usage*/) { return {}; }

@@ -45,6 +45,9 @@ class ResponsesFormat final : public ReplyFormat {
     return to_text(ended_response(usage));
   }
 
+  // Without this, Codex adds its own estimate of earlier reasoning to `input_tokens`, and compacts too soon.
+  std::string_view stream_headers() const override { return "X-Reasoning-Included: true\r\n"; }
+
   std::string stream_start(const Usage& /*usage*/) override {
     const Json fields = {{"response", response("in_progress")}};
     std::string events = event("response.created", fields);

@@ -6,7 +6,6 @@
 
 #include "api/carried_reasoning.h"
 #include "api/errors.h"
-#include "api/field_shortcuts.h"
 #include "api/history.h"
 #include "api/responses_tools.h"
 #include "api/turns.h"
@@ -25,26 +24,30 @@ std::string text_of(const Field& content) {
   if (content.is_string()) return content.string();
   if (content && !content.is_list()) content.reject("must be a string or a list of parts");
   std::string text;
-  for (const Field& part : items_of(content)) append_block(text, part_text(part));
+  for (const Field& part : content.items()) append_block(text, part_text(part));
   return text;
 }
 
 // The fullest form that the client kept.
 std::string reasoning_of(const Field& item) {
   std::string text = text_of(item["content"]);
-  if (text.empty()) text = carried_reasoning(string_or_empty(item["encrypted_content"]));
+  if (text.empty()) text = carried_reasoning(item["encrypted_content"].string_or_empty());
   return text.empty() ? text_of(item["summary"]) : text;
+}
+
+bool holds_object(const Field& text) {
+  try {
+    return parse_json(text.string(), text.path()).is_object();
+  } catch (const InvalidInput&) {
+    return false;
+  }
 }
 
 // Another model's call may have been cut off, or never have been JSON.
 std::string arguments_of(const Field& arguments) {
   if (!arguments.is_string()) return arguments ? arguments.object_text() : "{}";
   if (arguments.string().empty()) return "{}";
-  try {
-    if (parse_json(arguments.string(), arguments.path()).is_object()) return arguments.string();
-  } catch (const InvalidInput&) {  // kept as text, below
-  }
-  return to_text({{"$text", arguments.string()}});
+  return holds_object(arguments) ? arguments.string() : to_text({{"$text", arguments.string()}});
 }
 
 void read_message(const Field& item, Turns& turns) {
@@ -63,7 +66,7 @@ void read_message(const Field& item, Turns& turns) {
 }
 
 void read_item(const Field& item, Turns& turns) {
-  std::string_view type = string_or_empty(item.object()["type"]);
+  std::string_view type = item.object()["type"].string_or_empty();
   if (type.empty()) type = item["id"] && !item["role"] && !item["content"] ? "item_reference" : "message";
   if (type == "message") {
     read_message(item, turns);
@@ -74,7 +77,7 @@ void read_item(const Field& item, Turns& turns) {
   } else if (type == "custom_tool_call") {
     turns.add_call({item["call_id"].string(), qualified_name(item), custom_arguments(item["input"].string())});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    turns.add_result(std::string(string_or_empty(item["call_id"])), text_of(item["output"]));
+    turns.add_result(std::string(item["call_id"].string_or_empty()), text_of(item["output"]));
   } else if (type == "item_reference") {
     item.reject(
         "refers to a stored item, but this server stores nothing: set store to false, and send the item itself");
@@ -87,13 +90,13 @@ void read_item(const Field& item, Turns& turns) {
 
 std::vector<Message> read_responses_history(const Field& body) {
   Turns turns;
-  turns.add_message(Role::kDeveloper, std::string(string_or_empty(body["instructions"])));
+  turns.add_message(Role::kDeveloper, std::string(body["instructions"].string_or_empty()));
   const Field input = body["input"];
   if (input.is_string()) {
     turns.add_message(Role::kUser, input.string());
   } else {
     if (!input.is_list() || input.size() == 0) input.reject("must be a string or a list of at least one item");
-    for (const Field& item : items_of(input)) read_item(item, turns);
+    for (const Field& item : input.items()) read_item(item, turns);
   }
   return std::move(turns).finish();
 }

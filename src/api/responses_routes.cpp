@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "api/field_shortcuts.h"
 #include "api/jobs.h"
 #include "api/openai_request.h"
 #include "api/openai_thinking.h"
@@ -24,7 +23,7 @@ void refuse_stored_state(const Field& body) {
 }
 
 bool includes(const Field& body, std::string_view name) {
-  return std::ranges::any_of(items_of(body["include"]), [name](const Field& entry) { return entry.string() == name; });
+  return std::ranges::any_of(body["include"].items(), [name](const Field& entry) { return entry.string() == name; });
 }
 
 Conversation read_conversation(const Field& body, const ResponsesTools& tools) {

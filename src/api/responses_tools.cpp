@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "api/errors.h"
-#include "api/field_shortcuts.h"
 #include "api/turns.h"
 #include "api/wire.h"
 
@@ -52,8 +51,8 @@ class ToolReader {
     read_.rules.parallel_calls = body["parallel_tool_calls"].flag(true);
     read_list(body["tools"]);
     if (const Field input = body["input"]; input.is_list()) {
-      for (const Field& item : items_of(input)) {
-        if (string_or_empty(item["type"]) == "additional_tools") read_list(item["tools"]);
+      for (const Field& item : input.items()) {
+        if (item["type"].string_or_empty() == "additional_tools") read_list(item["tools"]);
       }
     }
     return std::move(read_);
@@ -70,7 +69,7 @@ class ToolReader {
     } else if (choice["type"].string() == "allowed_tools") {
       read_.rules.tool_choice = read_mode(choice["mode"]);
       allowed_.emplace();
-      for (const Field& tool : items_of(choice["tools"])) {
+      for (const Field& tool : choice["tools"].items()) {
         if (tool["name"]) allowed_->insert(qualified_name(tool));
       }
     } else {
@@ -80,32 +79,31 @@ class ToolReader {
 
   // Every other type of tool is run by OpenAI, or known only to its models, and is skipped.
   void read_list(const Field& list) {
-    for (const Field& tool : items_of(list)) {
+    for (const Field& tool : list.items()) {
       if (is_callable(tool)) define(tool, "", "");
       if (tool["type"].string() == "namespace") read_namespace(tool);
     }
   }
 
   void read_namespace(const Field& space) {
-    const std::string& name = read_name(space["name"]);
+    const std::string& name = space["name"].name();
     if (name.size() > kMaxNamespaceBytes)
       space["name"].reject(fmt::format("may be at most {} bytes", kMaxNamespaceBytes));
-    std::string_view introduction = string_or_empty(space["description"]);
-    for (const Field& tool : items_of(space["tools"])) {
+    std::string_view introduction = space["description"].string_or_empty();
+    for (const Field& tool : space["tools"].items()) {
       if (is_callable(tool)) define(tool, name, std::exchange(introduction, {}));
     }
   }
 
   void define(const Field& tool, const std::string& space, std::string_view introduction) {
-    const ClientTool known{
-        .space = space, .name = read_name(tool["name"]), .custom = tool["type"].string() == "custom"};
+    const ClientTool known{.space = space, .name = tool["name"].name(), .custom = tool["type"].string() == "custom"};
     const std::string name = qualify(space, known.name);
     if (allowed_ && !allowed_->contains(name) && !allowed_->contains(space)) return;
     if (!read_.client_tools.emplace(name, known).second) return;
 
     Json function = {{"name", name}};
     std::string description(introduction);
-    append_block(description, string_or_empty(tool["description"]));
+    append_block(description, tool["description"].string_or_empty());
     if (!description.empty()) function["description"] = description;
     if (known.custom) {
       function["parameters"] = custom_parameters(tool["format"]);
@@ -125,7 +123,7 @@ class ToolReader {
 ResponsesTools read_responses_tools(const Field& body) { return ToolReader().read(body); }
 
 std::string qualified_name(const Field& tool) {
-  return qualify(string_or_empty(tool["namespace"]), read_name(tool["name"]));
+  return qualify(tool["namespace"].string_or_empty(), tool["name"].name());
 }
 
 std::string custom_arguments(std::string_view input) { return to_text({{kCustomKey, input}}); }

@@ -257,8 +257,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // A stream, or a body that takes so long that white space must go before it to keep the client waiting.
   awaitable<void> respond_in_pieces(Exchange& exchange, Answer& answer, AnswerPart part) {
     exchange.status = 200;
-    const std::string head =
-        pieces_head(exchange, answer.streamed() ? "text/event-stream; charset=utf-8" : answer.content_type());
+    const std::string head = pieces_head(exchange, answer);
     co_await write(head);
     for (;;) {
       // It is too late for a status, so the body is left unfinished, which clients treat as a failure.

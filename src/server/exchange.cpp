@@ -37,8 +37,7 @@ std::string response_head(const Exchange& exchange, std::string_view headers) {
 // A method or a path may hold any bytes at all.
 std::string loggable(std::string_view text) {
   std::string shown(text.substr(0, kMaxLoggedBytes));
-  std::ranges::replace_if(
-      shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
+  std::ranges::replace_if(shown, [](char letter) { return letter <= ' ' || letter > '~'; }, '?');
   return shown.empty() ? "-" : shown;
 }
 
@@ -52,10 +51,12 @@ std::string body_head(const Exchange& exchange, std::string_view content_type, s
   return response_head(exchange, headers);
 }
 
-std::string pieces_head(const Exchange& exchange, std::string_view content_type) {
+std::string pieces_head(const Exchange& exchange, const Answer& answer) {
+  const std::string_view content_type = answer.streamed() ? "text/event-stream; charset=utf-8" : answer.content_type();
   // Without X-Accel-Buffering, nginx holds a stream back.
   std::string headers =
       fmt::format("Content-Type: {}\r\nCache-Control: no-cache\r\nX-Accel-Buffering: no\r\n", content_type);
+  if (answer.streamed()) headers += answer.stream_headers();
   if (!exchange.http_1_0) headers += "Transfer-Encoding: chunked\r\n";
   return response_head(exchange, headers);
 }

@@ -22,7 +22,7 @@ struct Exchange {
 
 // The status line and headers, for `exchange.status`.
 std::string body_head(const Exchange& exchange, std::string_view content_type, size_t body_bytes);
-std::string pieces_head(const Exchange& exchange, std::string_view content_type);
+std::string pieces_head(const Exchange& exchange, const Answer& answer);
 
 std::string body_piece(const Exchange& exchange, std::string_view bytes, bool last);
 

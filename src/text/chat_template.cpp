@@ -116,6 +116,7 @@ Json to_variables(const Conversation& conversation, const Json& defaults) {
   }
   Json tools;  // none, not an empty list, as in transformers
   for (const Tool& tool : conversation.tools) {
+    if (tool.deferred) continue;
     Json json = {{"type", "function"}};
     json["function"] = parse_object(tool.function_json, fmt::format("tools[{}].function", tools.size()));
     tools.push_back(std::move(json));

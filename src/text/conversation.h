@@ -46,6 +46,7 @@ struct Message {
 
 struct Tool {
   std::string function_json;  // an object: name, description, parameters
+  bool deferred = false;      // it can be called, but a message defines it, and not the template's list
 };
 
 // With kAdaptive the model decides, each turn.

@@ -21,7 +21,7 @@ class ScriptedGenerator final : public Generator {
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
-  int window() const override { return kWindow; }
+  int window() const override { return window_tokens; }
   int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
   std::string device() const override { return "a script"; }
@@ -39,6 +39,7 @@ class ScriptedGenerator final : public Generator {
   void break_down(std::string fault);
   // Runs at the start of each submit(), on the caller's thread. Set it before any request.
   std::function<void(const GenerationRequest&)> before_submit;
+  int window_tokens = kWindow;  // likewise
 
  private:
   struct Submitted {

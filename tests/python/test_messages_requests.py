@@ -85,6 +85,15 @@ def test_the_prompt_is_that_of_the_same_chat_request(scripted_with_template, fie
     assert server.prompt_of(PATH, request | fields) == server.prompt_of("/v1/chat/completions", chat | chat_fields)
 
 
+def test_the_billing_header_never_reaches_the_prompt(scripted_with_template):
+    server, rules, header = scripted_with_template, "0123456789" * 2000, "x-anthropic-billing-header: cch="
+    plain = server.prompt_of(PATH, HI | {"system": rules})
+    assert server.requests[0]["prompt_tokens"] > 20_000
+    for system in [[text(header + "1;"), text(rules)], [text(header + "2;"), text(rules)], f"{header}3;\n{rules}"]:
+        assert server.prompt_of(PATH, HI | {"system": system}) == plain
+    assert server.prompt_of(PATH, HI | {"system": [text(header)]}) == server.prompt_of(PATH, HI)
+
+
 def test_late_system_messages_stay_where_they_stand(scripted_with_template):
     messages, earlier = [], ""
     for number in range(3):
@@ -130,6 +139,30 @@ def test_results_that_do_not_match_their_calls_are_mended(scripted_with_template
         "user\n[The result of an earlier tool call:]\nagain",
         "ai\n",
     ]
+
+
+def test_a_deferred_tool_is_defined_where_it_is_loaded(scripted_with_template):
+    server, later = scripted_with_template, {"name": "later", "input_schema": SCHEMA, "defer_loading": True}
+    reference = {"type": "tool_reference", "tool_name": "later"}
+    inline = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "inline"}}}
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
+    loading = [
+        turn("assistant", use("1")),
+        turn("user", result("1", reference, reference)),
+        turn("system", inline, removal),
+    ]
+    before = server.prompt_of(PATH, HI | {"tools": [{"name": "f"}]})
+    server.reply(calls(("later", {"z": 1})) + END)
+    with server.open(PATH, {"tools": [later, {"name": "f"}], "messages": HI["messages"] + loading}) as reply:
+        assert json.load(reply)["content"][0]["input"] == {"z": 1}
+    after = server.requests[-1]["prompt"]
+    assert after.startswith(before)
+    assert re.findall(r'<tool>{"name": ?"(\w+)"', after) == ["f", "later", "inline"]
+    assert "[The tool 'f' is no longer available.]" in after
+
+    hosted_search = {"type": "tool_search_tool_regex_20251119", "name": "search"}
+    listed = server.prompt_of(PATH, HI | {"tools": [later | {"defer_loading": False}]})
+    assert server.prompt_of(PATH, HI | {"tools": [later, hosted_search]}) == listed
 
 
 def test_a_last_assistant_message_is_continued(server):

@@ -123,7 +123,9 @@ def test_a_reply_sent_back_with_its_results_continues_the_same_text(scripted_wit
 
 def test_a_stream_adds_fills_and_finishes_each_item_in_turn(server):
     server.reply(WRITTEN + END, step=1000)
-    events = events_of(server.open(PATH, HI | {"tools": TOOLS, "stream": True}))
+    stream = server.open(PATH, HI | {"tools": TOOLS, "stream": True})
+    assert stream.headers["X-Reasoning-Included"] == "true"
+    events = events_of(stream)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     expected = [("created", None), ("in_progress", None)]
     families = ["reasoning_text", "output_text", *["function_call_arguments"] * 2, "custom_tool_call_input"]

@@ -56,6 +56,7 @@ void serve(const Json& settings) {
   std::counting_semaphore<> arrivals(0);
   ScriptedModel model;
   model.engine.before_submit = [&arrivals](const GenerationRequest&) { arrivals.release(); };
+  model.engine.window_tokens = settings.value("window", model.engine.window_tokens);
   model.served.max_queued = settings.value("max_queued", model.served.max_queued);
   if (settings.contains("chat_template")) model.chat_template = ChatTemplate(settings.value("chat_template", ""));
 
