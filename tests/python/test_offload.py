@@ -71,7 +71,7 @@ def overwrite(shard):
 def test_a_shard_damaged_while_in_use_fails_requests_and_health(serve, folder, device, tight, tmp_path, damage, cause):
     copy = shutil.copytree(folder, tmp_path / "model")
     with serve(copy, "--device", device, *SMALL, *tight) as server:
-        complete(server, 1, 50)
+        complete(server, 1, 2500)  # its pages leave the GPU few experts
         for shard in copy.glob("*.safetensors"):
             damage(shard)
         request = urllib.request.Request(server.url + "/v1/completions", json.dumps({"prompt": [*range(200)]}).encode())
