@@ -7,6 +7,7 @@
 #include "api/jobs.h"
 #include "api/openai_conversation.h"
 #include "api/openai_format.h"
+#include "api/openai_rules.h"
 #include "api/wire.h"
 #include "base/architecture.h"
 
@@ -109,7 +110,7 @@ ReplyOptions read_options(const Field& body, const ServedModel& model) {
     if (const Field field = body[key]) options.max_tokens = read_max_tokens(field, 1, model);
   }
   options.kept_prompt_tokens = read_kept_prompt_tokens(body, options.max_tokens, model);
-  if (!allows_tool_calls(body)) options.rules.tool_choice = ToolChoice::kNone;
+  read_chat_rules(body, model, options.rules);
   return options;
 }
 

@@ -42,18 +42,24 @@ GenerationRequest make_request(std::vector<TokenId> prompt, const ReplyOptions& 
                             .stop_tokens = stop_tokens(options, model),
                             .logprobs = options.logprobs,
                             .prompt_logprobs = options.prompt_logprobs,
+                            .steering = options.steering,
                             .priority = options.priority,
                             .cache_salt = options.cache_salt};
   request.sampling.seed = options.seed ? *options.seed : random_bits();
   return request;
 }
 
+// `resumed` is set if the prompt ends inside a message.
 Job chat_job(std::vector<TokenId> prompt, const std::vector<Tool>& tools, const ReplyOptions& options,
-             const ServedModel& model, const std::string& field) {
+             const ServedModel& model, const std::string& field, std::optional<ReplyStart> resumed = {}) {
   GenerationRequest request = make_request(std::move(prompt), options, model, field);
+  request.steering.constraint = constraint_for(model.rule_compiler.compile(options.rules, tools),
+                                               resumed.value_or(start_after(request.prompt, model.tokenizer)));
   ReplyParser parser =
       ReplyParser::for_chat(model.tokenizer, request.prompt, options.stop_strings,
                             {ToolSchemas(tools), options.rules.tool_choice != ToolChoice::kNone}, options.text);
+  if (resumed)
+    parser.resume_in(resumed == ReplyStart::kContent ? ReplyEvent::Kind::kContent : ReplyEvent::Kind::kReasoning);
   return {std::move(request), std::move(parser)};
 }
 
@@ -101,11 +107,12 @@ std::vector<TokenId> chat_prompt(Conversation conversation, const ServedModel& m
 std::vector<Job> chat_jobs(Conversation conversation, const ReplyOptions& options, const ServedModel& model,
                            const std::string& field) {
   check_queue(model);
-  Job job = chat_job(settle_and_encode(conversation, model), conversation.tools, options, model, field);
+  std::vector<TokenId> prompt = settle_and_encode(conversation, model);
+  std::optional<ReplyStart> resumed;
   if (conversation.continue_final_message) {
-    const bool in_content = !conversation.messages.back().text().empty();
-    job.parser.resume_in(in_content ? ReplyEvent::Kind::kContent : ReplyEvent::Kind::kReasoning);
+    resumed = conversation.messages.back().text().empty() ? ReplyStart::kReasoning : ReplyStart::kContent;
   }
+  Job job = chat_job(std::move(prompt), conversation.tools, options, model, field, resumed);
   return with_choices(std::move(job), options.choices);
 }
 
@@ -116,9 +123,11 @@ std::vector<Job> chat_jobs(std::vector<TokenId> prompt, const std::vector<Tool>&
 
 std::vector<Job> completion_jobs(std::vector<TokenId> prompt, const ReplyOptions& options, const ServedModel& model,
                                  const std::string& field) {
-  return with_choices({make_request(std::move(prompt), options, model, field),
-                       ReplyParser::for_completion(model.tokenizer, options.stop_strings, options.text)},
-                      options.choices);
+  GenerationRequest request = make_request(std::move(prompt), options, model, field);
+  request.steering.constraint = constraint_for(model.rule_compiler.compile(options.rules, {}), ReplyStart::kPlainText);
+  return with_choices(
+      {std::move(request), ReplyParser::for_completion(model.tokenizer, options.stop_strings, options.text)},
+      options.choices);
 }
 
 }  // namespace sluice

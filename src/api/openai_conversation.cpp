@@ -152,20 +152,13 @@ std::string read_variables(const Field& body) {
 }  // namespace
 
 std::vector<Tool> read_tools(const Field& body) {
-  const Field choice = body["tool_choice"];
-  const bool offered = allows_tool_calls(body);
-  if (choice && offered && !choice.equals(R"("auto")")) choice.reject_unsupported(R"(send "auto" or "none")");
-
+  const bool offered = !body["tool_choice"].equals(R"("none")");
   const Field list = body["tools"];
   std::vector<Tool> tools;
   for (size_t index = 0; index < list.size(); ++index) {
     const Field function = read_function(list.item(index));
     if (const Field parameters = function["parameters"]) check_schema_types(parameters.object());
-    if (function["strict"].flag()) function["strict"].reject_unsupported("leave it out, or send false");
     if (offered) tools.push_back({function.object_text()});
-  }
-  if (const Field parallel = body["parallel_tool_calls"]; !parallel.flag(true) && !tools.empty()) {
-    parallel.reject_unsupported("leave it out, or send true");
   }
   return tools;
 }
@@ -187,7 +180,5 @@ ChatDefaults read_chat_defaults(std::string_view variables_json) {
   const ThinkingOptions thinking = read_thinking(body);
   return {.thinking = thinking.mode, .effort = thinking.effort, .variables_json = read_variables(body)};
 }
-
-bool allows_tool_calls(const Field& body) { return !body["tool_choice"].equals(R"("none")"); }
 
 }  // namespace sluice

@@ -18,7 +18,4 @@ std::vector<Tool> read_tools(const Field& body);
 // From the JSON of an object like `chat_template_kwargs`.
 ChatDefaults read_chat_defaults(std::string_view variables_json);
 
-// False for `tool_choice: "none"`.
-bool allows_tool_calls(const Field& body);
-
 }  // namespace sluice

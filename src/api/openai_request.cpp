@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "api/openai_rules.h"
+#include "api/steering_fields.h"
 #include "api/unsupported.h"
 #include "base/architecture.h"
 
@@ -43,6 +45,8 @@ ReplyOptions read_common_options(const Field& body, const ServedModel& model) {
   options.stop_tokens = read_stop_tokens(body["stop_token_ids"], model);
   options.stop_strings = read_stop_strings(body["stop"]);
   options.text = read_text_options(body);
+  options.steering = read_steering(body, model);
+  options.rules.format = read_output_format(body);
   if (const Field field = body["prompt_logprobs"]) {
     options.prompt_logprobs = static_cast<int>(field.integer(0, kMaxTopLogprobs));
     if (body["stream"].flag()) field.reject("cannot be used with stream");

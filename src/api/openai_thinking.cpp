@@ -24,7 +24,6 @@ Thinking read_switch(const Field& field) {
   if (field.equals("false")) return Thinking::kDisabled;
   if (field.is_string()) return read_mode(field);
   if (field.is_number() || field.is_list()) field.reject("must be true, false, or adaptive, enabled or disabled");
-  if (const Field budget = field["budget_tokens"]) budget.reject_unsupported("leave it out");
   return read_mode(field["type"]);
 }
 
@@ -42,7 +41,6 @@ std::string read_effort(const Field& field) {
 ThinkingOptions read_thinking(const Field& body) {
   const Field reasoning = body["reasoning"];
   const Field variables = body["chat_template_kwargs"];
-  if (const Field budget = reasoning["max_tokens"]) budget.reject_unsupported("leave it out");
 
   // In both lists, the last one present wins.
   ThinkingOptions options;

@@ -4,6 +4,7 @@
 
 #include "api/jobs.h"
 #include "api/openai_request.h"
+#include "api/openai_rules.h"
 #include "api/openai_thinking.h"
 #include "api/responses_format.h"
 #include "api/responses_history.h"
@@ -54,6 +55,7 @@ ReplyOptions read_options(const Field& body, const ResponsesTools& tools, const 
   options.stop_strings = read_stop_strings(body["stop"]);
   options.rules = tools.rules;
   options.rules.format = read_format(body["text"]["format"]);
+  options.rules.thinking_budget = read_thinking_budget(body, model);
   return options;
 }
 

@@ -9,6 +9,7 @@
 #include "checkpoint/config.h"
 #include "engine/generator.h"
 #include "text/chat_template.h"
+#include "text/grammar/rule_compiler.h"
 #include "text/tokenizer.h"
 
 namespace sluice {
@@ -35,6 +36,7 @@ struct ServedModel {
 
   mutable std::atomic<int> replies_in_progress = 0;
   mutable Metrics metrics;
+  RuleCompiler rule_compiler{tokenizer};
 };
 
 }  // namespace sluice

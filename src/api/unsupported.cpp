@@ -16,23 +16,7 @@ struct Unsupported {
 
 constexpr auto kGeneration = std::to_array<Unsupported>({
     {"use_beam_search", "false"},
-    {"presence_penalty", "0"},
-    {"frequency_penalty", "0"},
-    {"repetition_penalty", "1"},
-    {"logit_bias", "{}"},
-    {"bad_words", "[]"},
-    {"allowed_token_ids", ""},
     {"logprob_token_ids", "[]"},
-    {"min_tokens", "0"},
-    {"response_format", R"({"type":"text"})"},
-    {"structured_outputs", ""},
-    {"guided_json", ""},
-    {"guided_regex", ""},
-    {"guided_choice", ""},
-    {"guided_grammar", ""},
-    {"json_schema", ""},
-    {"regex", ""},
-    {"ebnf", ""},
     {"suffix", R"("")"},
     {"prompt_embeds", ""},
 });
@@ -45,8 +29,6 @@ constexpr auto kConversation = std::to_array<Unsupported>({
     {"function_call", R"("none")"},
     {"modalities", R"(["text"])"},
     {"audio", ""},
-    {"thinking_budget", ""},
-    {"thinking_token_budget", ""},
 });
 
 void refuse(const Field& body, std::span<const Unsupported> table) {

@@ -117,14 +117,6 @@ MALFORMED = [
 
 UNSUPPORTED = [
     (CHAT, {"n": 2, "best_of": 3}, "best_of"),
-    (CHAT, {"presence_penalty": 0.5}, "presence_penalty"),
-    (CHAT, {"logit_bias": {"1": 5}}, "logit_bias"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
-    (CHAT, {"reasoning": {"max_tokens": 1024}}, "reasoning.max_tokens"),
-    (CHAT, {"tools": tools(), "tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"tools": tools(), "parallel_tool_calls": False}, "parallel_tool_calls"),
-    (CHAT, {"tools": tools(strict=True)}, "tools[0].function.strict"),
     (COMPLETE, {"suffix": "end"}, "suffix"),
 ]
 

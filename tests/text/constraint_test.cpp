@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "base/error.h"
@@ -162,11 +163,30 @@ TEST(RuleCompiler, KeepsTheLatestGrammarsWithinItsBytes) {
   const auto rules = [](int number) { return ReplyRules{.format = {Kind::kRegex, "a+" + std::to_string(number)}}; };
   const size_t each = RuleCompiler(tokenizer()).compile(rules(1), {}).format.value().bytes();
   const RuleCompiler compiler(tokenizer(), each * 5 / 2);
-  for (const int number : {1, 2, 1, 3}) compiler.compile(rules(number), {});
-  const NoCompiling quick;
-  EXPECT_NO_THROW(compiler.compile(rules(1), {}));
-  EXPECT_NO_THROW(compiler.compile(rules(3), {}));
-  EXPECT_THROW(compiler.compile(rules(2), {}), WouldCompile);
+  const auto compile = [&](int number) { return compiler.compile(rules(number), {}).format; };
+  const auto first = compile(1);
+  const auto second = compile(2);
+  compile(1);
+  compile(3);
+  EXPECT_TRUE(compile(1) == first);
+  EXPECT_FALSE(compile(2) == second);
+}
+
+TEST(RuleCompiler, ThreadsShareOneCompilingAndOutliveFailedOnes) {
+  const RuleCompiler compiler(tokenizer());
+  std::vector<std::optional<CompiledGrammar>> grammars(12);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(grammars.size());
+    for (auto& grammar : grammars) {
+      threads.emplace_back([&] {
+        EXPECT_THROW(compiler.compile({.format = {Kind::kRegex, "("}}, {}), InvalidInput);
+        grammar = compiler.compile({.format = {Kind::kRegex, "(.{20}x){3}"}}, {}).format;
+      });
+    }
+  }
+  EXPECT_TRUE(grammars[0].has_value());
+  EXPECT_EQ(std::ranges::count(grammars, grammars[0]), grammars.size());
 }
 
 TEST(WorkLimit, StopsOnlyItsOwnThreadAndCountsOnlyWhatIsHeld) {

@@ -42,6 +42,8 @@ class CompiledGrammar {
   CompiledGrammar(const std::string& ebnf, Author author, const GrammarVocabulary& vocabulary);
 
   size_t bytes() const;
+  // Whether they are copies of one.
+  bool operator==(const CompiledGrammar&) const = default;
 
  private:
   friend class Matcher;

@@ -203,6 +203,12 @@ class ReplyConstraint final : public TokenConstraint {
 
 }  // namespace
 
+ReplyStart start_after(std::span<const TokenId> prompt, const Tokenizer& tokenizer) {
+  const std::string_view last = tokenizer.bytes(prompt.back());
+  if (last == marker::kThinkOpen) return ReplyStart::kReasoning;
+  return last == marker::kThinkClose ? ReplyStart::kContent : ReplyStart::kUndecided;
+}
+
 ConstraintMaker constraint_for(const CompiledRules& rules, ReplyStart start) {
   if (rules.tokens == nullptr) return {};
   return [rules, start] { return std::make_unique<ReplyConstraint>(rules, start); };

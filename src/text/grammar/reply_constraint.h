@@ -18,9 +18,12 @@ enum class ReplyStart {
   kPlainText,  // a completion, in which markers mean nothing
 };
 
+// For a chat prompt that is not empty and does not end inside a message.
+ReplyStart start_after(std::span<const TokenId> prompt, const Tokenizer& tokenizer);
+
 // ReplyRules, ready to enforce.
 struct CompiledRules {
-  const ReplyTokens* tokens = nullptr;  // null if there is nothing to enforce
+  std::shared_ptr<const ReplyTokens> tokens;  // null if there is nothing to enforce
   std::optional<CompiledGrammar> format;
   std::optional<CompiledGrammar> calls;
   bool must_call = false;

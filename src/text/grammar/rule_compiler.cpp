@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <condition_variable>
 #include <functional>
 #include <list>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -14,7 +16,7 @@
 namespace sluice {
 namespace {
 
-thread_local bool may_compile = true;
+constexpr size_t kMaxCompiling = 4;  // at once, which bounds their memory
 
 void append_to_key(std::string& key, std::string_view part) { key += fmt::format("{}:{}", part.size(), part); }
 
@@ -46,9 +48,6 @@ std::vector<CallableTool> callable_tools(const ReplyRules& rules, std::span<cons
 
 }  // namespace
 
-NoCompiling::NoCompiling() { may_compile = false; }
-NoCompiling::~NoCompiling() { may_compile = true; }
-
 class RuleCompiler::Impl {
  public:
   using Compile = std::function<CompiledGrammar(const GrammarVocabulary&)>;
@@ -56,32 +55,39 @@ class RuleCompiler::Impl {
   Impl(const Tokenizer& tokenizer, size_t cache_bytes)
       : tokenizer_(tokenizer), bytes_left_(static_cast<int64_t>(cache_bytes)) {}
 
-  const ReplyTokens& tokens() {
+  std::shared_ptr<const ReplyTokens> tokens() {
     const std::lock_guard lock(tokens_mutex_);
-    if (!tokens_) tokens_ = std::make_unique<ReplyTokens>(tokenizer_);
-    return *tokens_;
+    if (!tokens_) tokens_ = std::make_shared<ReplyTokens>(tokenizer_);
+    return tokens_;
   }
 
+  // Requests that come together for one new grammar share its compiling.
   CompiledGrammar grammar(std::string key, const Compile& compile) {
     std::unique_lock lock(cache_mutex_);
+    compiled_.wait(lock, [&] {
+      return places_.contains(key) || (!compiling_.contains(key) && compiling_.size() < kMaxCompiling);
+    });
     if (const auto found = places_.find(key); found != places_.end()) {
       recent_.splice(recent_.begin(), recent_, found->second);
       return found->second->grammar;
     }
+    const auto claim = compiling_.insert(key).first;
+    const auto release = [&] {
+      lock.lock();
+      compiling_.erase(claim);
+      compiled_.notify_all();
+    };
     lock.unlock();
-    if (!may_compile) throw WouldCompile();  // NOLINT(bugprone-std-exception-baseclass)
-    CompiledGrammar compiled = compile(vocabulary());
-
-    std::list<Entry> dropped;  // freed after the lock is
-    const std::lock_guard relock(cache_mutex_);
-    if (places_.contains(key)) return compiled;
-    recent_.push_front({std::move(key), compiled});
-    places_.emplace(recent_.front().key, recent_.begin());
-    for (bytes_left_ -= recent_.front().bytes(); bytes_left_ < 0; bytes_left_ += dropped.front().bytes()) {
-      dropped.splice(dropped.begin(), recent_, std::prev(recent_.end()));
-      places_.erase(dropped.front().key);
+    std::optional<CompiledGrammar> compiled;
+    try {
+      compiled = compile(vocabulary());
+    } catch (...) {
+      release();
+      throw;
     }
-    return compiled;
+    release();
+    keep({std::move(key), *compiled});
+    return *compiled;
   }
 
  private:
@@ -92,25 +98,38 @@ class RuleCompiler::Impl {
     int64_t bytes() const { return static_cast<int64_t>(key.size() + grammar.bytes()); }
   };
 
+  void keep(Entry entry) {
+    bytes_left_ -= entry.bytes();
+    recent_.push_front(std::move(entry));
+    places_.emplace(recent_.front().key, recent_.begin());
+    while (bytes_left_ < 0) {
+      bytes_left_ += recent_.back().bytes();
+      places_.erase(recent_.back().key);
+      recent_.pop_back();
+    }
+  }
+
   const GrammarVocabulary& vocabulary() {
     const std::lock_guard lock(vocabulary_mutex_);
     if (vocabulary_) return *vocabulary_;
-    const ReplyTokens& known = tokens();
+    const std::shared_ptr<const ReplyTokens> known = tokens();
     std::vector<std::string> texts(tokenizer_.size());
-    for (TokenId token = 0; token < tokenizer_.size(); ++token) texts[token] = known.grammar_text(token);
-    return vocabulary_.emplace(texts, known.end_of_turn);
+    for (TokenId token = 0; token < tokenizer_.size(); ++token) texts[token] = known->grammar_text(token);
+    return vocabulary_.emplace(texts, known->end_of_turn);
   }
 
   const Tokenizer& tokenizer_;
   std::mutex tokens_mutex_;
-  std::unique_ptr<const ReplyTokens> tokens_;
+  std::shared_ptr<const ReplyTokens> tokens_;
   std::mutex vocabulary_mutex_;
   std::optional<GrammarVocabulary> vocabulary_;
 
-  std::mutex cache_mutex_;   // guards the three below
+  std::mutex cache_mutex_;   // guards the four below
   std::list<Entry> recent_;  // the latest first
   std::unordered_map<std::string_view, std::list<Entry>::iterator> places_;
   int64_t bytes_left_;
+  std::set<std::string> compiling_;
+  std::condition_variable compiled_;
 };
 
 RuleCompiler::RuleCompiler(const Tokenizer& tokenizer, size_t cache_bytes)
@@ -139,7 +158,7 @@ CompiledRules RuleCompiler::compile(const ReplyRules& rules, std::span<const Too
         });
   }
   compiled.calls_are_free = !compiled.format && !compiled.calls && rules.tool_choice != ToolChoice::kNone;
-  if (!compiled.calls_are_free || compiled.thinking_budget) compiled.tokens = &impl_->tokens();
+  if (!compiled.calls_are_free || compiled.thinking_budget) compiled.tokens = impl_->tokens();
   return compiled;
 }
 

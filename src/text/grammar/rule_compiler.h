@@ -12,21 +12,8 @@ namespace sluice {
 
 inline constexpr size_t kGrammarCacheBytes = size_t{256} << 20;
 
-// While one exists, RuleCompiler does no slow work on its thread, and throws WouldCompile instead. The caller then
-// starts again on a thread that can wait.
-class NoCompiling {
- public:
-  NoCompiling();
-  ~NoCompiling();
-  NoCompiling(const NoCompiling&) = delete;
-  NoCompiling& operator=(const NoCompiling&) = delete;
-};
-
-// Not a std::exception, so that it passes the handlers that turn those into answers.
-struct WouldCompile {};
-
 // Turns ReplyRules into grammars for one tokenizer, and keeps those that were used last. It costs nothing until a
-// request needs it. Any thread may use it. It must outlive what it returns, and the tokenizer must outlive it.
+// request needs it. Any thread may use it. The tokenizer must outlive it and all that it returns.
 class RuleCompiler {
  public:
   explicit RuleCompiler(const Tokenizer& tokenizer, size_t cache_bytes = kGrammarCacheBytes);
@@ -34,7 +21,7 @@ class RuleCompiler {
   RuleCompiler(const RuleCompiler&) = delete;
   RuleCompiler& operator=(const RuleCompiler&) = delete;
 
-  // Throws InvalidInput for the field that cannot be enforced.
+  // May take seconds for a grammar that is new. Throws InvalidInput for the field that cannot be enforced.
   CompiledRules compile(const ReplyRules& rules, std::span<const Tool> tools) const;
 
  private:
