@@ -86,9 +86,7 @@ class ToolReader {
   }
 
   void read_namespace(const Field& space) {
-    const std::string& name = space["name"].name();
-    if (name.size() > kMaxNamespaceBytes)
-      space["name"].reject(fmt::format("may be at most {} bytes", kMaxNamespaceBytes));
+    const std::string& name = space["name"].string_within(kMaxNamespaceBytes);
     std::string_view introduction = space["description"].string_or_empty();
     for (const Field& tool : space["tools"].items()) {
       if (is_callable(tool)) define(tool, name, std::exchange(introduction, {}));
