@@ -19,6 +19,7 @@ SCHEMA = {
 }
 NAMES = ["weather", "climate"]
 STRICT = {"strict": True}
+PAGE_TOKENS = 128
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def responses(server):
         yield client.responses
 
 
-def send_message(messages, streamed, seed=1, **request):
+def send_message(messages, /, streamed, seed=1, **request):
     request = {"model": "claude-any", "max_tokens": 400, "messages": HI, "extra_body": {"seed": seed}} | request
     if not streamed:
         return messages.create(**request)
@@ -135,3 +136,14 @@ def test_a_bad_schema_or_an_unknown_forced_tool_is_a_400(messages, responses):
         send_message(messages, True, tool_choice={"type": "tool", "name": "absent"})
     with pytest.raises(openai.BadRequestError, match="tool_choice"):
         send_response(responses, True, tool_choice="required")
+
+
+def test_neither_the_billing_header_nor_a_late_system_message_defeats_the_cache(messages):
+    history, earlier_tokens = [], 0
+    for turn in range(3):
+        system = [{"type": "text", "text": text} for text in [f"x-anthropic-billing-header: cch={turn};", "7" * 300]]
+        history += [{"role": "user", "content": str(turn) * 300}, {"role": "system", "content": f"Reminder {turn}"}]
+        usage = send_message(messages, True, max_tokens=1, system=system, messages=history).usage
+        assert usage.cache_read_input_tokens > earlier_tokens - PAGE_TOKENS
+        earlier_tokens = usage.input_tokens + usage.cache_read_input_tokens
+        history.append({"role": "assistant", "content": "Noted."})
