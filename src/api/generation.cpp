@@ -61,6 +61,7 @@ struct Reply {
   std::vector<TokenId> stop_tokens;
   bool repeats_prompt = false;
   Metrics::Course course;
+  std::optional<NextTurn> next_turn;
   std::optional<TokenId> stop_token;  // the one that came
   bool ended = false;
 };
@@ -141,7 +142,8 @@ class GeneratedAnswer final : public Answer {
     Reply reply{.parser = std::move(job.parser),
                 .stop_tokens = job.request.stop_tokens,
                 .repeats_prompt = job.repeats_prompt,
-                .course = {.arrived = arrived_, .prompt_tokens = std::ssize(job.request.prompt)}};
+                .course = {.arrived = arrived_, .prompt_tokens = std::ssize(job.request.prompt)},
+                .next_turn = std::move(job.next_turn)};
     if (!reply.repeats_prompt) usage_.prompt_tokens += reply.course.prompt_tokens;
     reply.id = model_.generator.submit(std::move(job.request),
                                        [mailbox = mailbox_, index = replies_.size()](GenerationUpdate update) {
@@ -176,6 +178,9 @@ class GeneratedAnswer final : public Answer {
     model_.metrics.count_update(reply.course, when, usage_.completion_tokens - tokens_before);
     if (update.finish || reply.parser.stop_string()) end(reply, delta);
     usage_.reasoning_tokens += reply.parser.reasoning_tokens() - reasoning_before;
+    // Unless it is streamed, the delta goes on growing until the end.
+    if (reply.next_turn && (streamed() || reply.ended)) reply.next_turn->add(delta.events);
+    if (reply.next_turn && reply.ended) model_.turn_preparer.post(std::move(*reply.next_turn));
   }
 
   void end(Reply& reply, ReplyDelta& delta) {

@@ -21,6 +21,7 @@ struct Job {
   GenerationRequest request;
   ReplyParser parser;
   bool repeats_prompt = false;  // a further choice for the prompt of the job before, which usage counts once
+  std::optional<NextTurn> next_turn;
 };
 
 struct Ending {

@@ -113,6 +113,9 @@ std::vector<Job> chat_jobs(Conversation conversation, const ReplyOptions& option
     resumed = conversation.messages.back().text().empty() ? ReplyStart::kReasoning : ReplyStart::kContent;
   }
   Job job = chat_job(std::move(prompt), conversation.tools, options, model, field, resumed);
+  if (options.choices == 1 && !resumed && !options.kept_prompt_tokens && !options.prompt_logprobs) {
+    job.next_turn.emplace(std::move(conversation), options.cache_salt);
+  }
   return with_choices(std::move(job), options.choices);
 }
 

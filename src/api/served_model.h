@@ -6,6 +6,7 @@
 #include <string>
 
 #include "api/metrics.h"
+#include "api/next_turn.h"
 #include "checkpoint/config.h"
 #include "engine/generator.h"
 #include "text/chat_template.h"
@@ -37,6 +38,7 @@ struct ServedModel {
   mutable std::atomic<int> replies_in_progress = 0;
   mutable Metrics metrics;
   RuleCompiler rule_compiler{tokenizer};
+  mutable TurnPreparer turn_preparer{chat_template, tokenizer, generator};
 };
 
 }  // namespace sluice

@@ -1,7 +1,7 @@
 sluice_layer(checkpoint
   SOURCES
-    binding.cpp bound_checkpoint.cpp checkpoint.cpp config.cpp file.cpp json.cpp layout.cpp random_bytes.cpp
-    rope_config.cpp safetensors.cpp tensor_table.cpp writer.cpp
+    binding.cpp bound_checkpoint.cpp checkpoint.cpp config.cpp file.cpp fingerprint.cpp json.cpp layout.cpp
+    random_bytes.cpp rope_config.cpp safetensors.cpp tensor_table.cpp writer.cpp
     formats/bf16.cpp formats/format.cpp formats/mxfp8.cpp formats/nvfp4.cpp
     synthetic.cpp synthetic_chat.cpp synthetic_files.cpp synthetic_weights.cpp
   USES base

@@ -22,6 +22,8 @@ class File {
 
   const std::filesystem::path& path() const { return path_; }
   uint64_t size() const;
+  // In nanoseconds since 1970, as of its opening.
+  int64_t written_at() const { return int64_t{written_.tv_sec} * 1'000'000'000 + written_.tv_nsec; }
   void read(uint64_t offset, std::span<std::byte> out) const;
   std::string read_string(uint64_t offset, size_t bytes) const;
   void write(uint64_t offset, std::span<const std::byte> bytes) const;

@@ -25,6 +25,8 @@ class ShardTensor final : public ListedTensor {
   ShardTensor(TensorHeader header, std::shared_ptr<const File> file, uint64_t start)
       : ListedTensor(std::move(header)), file_(std::move(file)), start_(start) {}
 
+  int64_t written_at() const override { return file_->written_at(); }
+
  private:
   std::string place() const override { return file_->path(); }
 

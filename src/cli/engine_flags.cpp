@@ -100,6 +100,17 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       "--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens,
       "Most prompt tokens in one pass (default: 8192 on a GPU, 512 on the CPU; 4 times that if experts are fetched)");
   add_count("--threads", options.threads, 1, kMaxThreads, "CPU threads (default: every usable core)");
+
+  CLI::Option* cache_dir =
+      command.add_option("--cache-dir", options.cache_dir, "A folder that keeps the prefix cache across restarts")
+          ->check([](const std::string& path) { return path.empty() ? "must not be empty" : ""; })
+          ->type_name("DIR");
+  command
+      .add_option("--cache-dir-size", options.cache_dir_bytes,
+                  fmt::format("The most that it may hold (default: {})", format_bytes(options.cache_dir_bytes)))
+      ->transform(byte_size())
+      ->needs(cache_dir)
+      ->type_name("SIZE");
 }
 
 }  // namespace sluice

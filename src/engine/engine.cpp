@@ -14,6 +14,8 @@ namespace {
 
 // Above the GPU's own wait for the host, whose error says more.
 constexpr std::chrono::seconds kPatience{120};
+// For pages that have yet to reach the disk. Container runtimes allow ten seconds after a stop signal.
+constexpr std::chrono::seconds kLongestSaving{5};
 
 void require(bool holds, const char* field, const std::string& rule) {
   if (!holds) throw InvalidInput(field, fmt::format("{} {}", field, rule));
@@ -21,10 +23,11 @@ void require(bool holds, const char* field, const std::string& rule) {
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model)
+Engine::Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, std::unique_ptr<CacheFolder> folder)
     : backend_(std::move(backend)),
       model_(std::move(model)),
-      scheduler_(*model_),
+      folder_(std::move(folder)),
+      scheduler_(*model_, folder_ ? folder_->open_tier() : nullptr),
       watchdog_([this] { return model_->pulse() + turns_; }, kPatience),
       thread_([this] { run(); }) {}
 
@@ -79,6 +82,18 @@ void Engine::cancel(RequestId id) {
   wake_.notify_one();
 }
 
+void Engine::prepare(std::vector<TokenId> prompt, std::string cache_salt) {
+  if (std::ssize(prompt) >= window() || prompt.size() < kBlockTokens) return;
+  GenerationRequest request{.prompt = std::move(prompt), .cache_salt = std::move(cache_salt)};
+  check(request);
+  recent_prompts_.note(request.prompt, request.cache_salt);
+  request.prompt.resize(request.prompt.size() / kBlockTokens * kBlockTokens);
+  Sequence sequence(++last_id_, std::move(request), [](const GenerationUpdate&) {});
+  const std::lock_guard lock(mutex_);
+  preparations_.push_back(std::move(sequence));
+  wake_.notify_one();
+}
+
 int Engine::concurrency(int tokens) const {
   const ModelLimits& limits = model_->limits();
   if (tokens > limits.window) return 0;
@@ -104,31 +119,49 @@ bool Engine::collect() {
   stats_ = scheduler_.stats();
   const bool has_work = !fault_ && !watchdog_.fault() && !scheduler_.idle();
   watchdog_.set_busy(has_work);
-  wake_.wait(lock, [&] { return has_work || stopping_ || !arrivals_.empty() || !cancellations_.empty(); });
+  wake_.wait(lock, [&] {
+    return has_work || stopping_ || !arrivals_.empty() || !preparations_.empty() || !cancellations_.empty();
+  });
   watchdog_.set_busy(true);
   ++turns_;
   std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
+  std::vector<Sequence> preparations = std::exchange(preparations_, {});
   const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
   stats_.waiting += static_cast<int>(arrivals.size());
   const bool stopping = stopping_;
   lock.unlock();  // listeners may call back
   for (Sequence& sequence : arrivals) scheduler_.add(std::move(sequence));
+  for (Sequence& sequence : preparations) scheduler_.prepare(std::move(sequence));
   for (const RequestId id : cancellations) scheduler_.cancel(id);
   return !stopping;
 }
 
 void Engine::run() {
   while (collect()) {
-    try {
-      if (!fault()) scheduler_.take_turn();
-    } catch (const std::exception& error) {
-      log_error(fmt::format("the engine has stopped: {}", error.what()));
-      const std::lock_guard lock(mutex_);
-      fault_ = error.what();
-    }
-    if (const auto error = fault()) scheduler_.finish_all(FinishReason::kError, *error);
+    attempt([this] {
+      scheduler_.take_turn();
+      if (folder_) folder_->save_heat_now_and_then(*model_);
+    });
   }
   scheduler_.finish_all(FinishReason::kCancelled, {});
+  if (folder_) attempt([this] { save(); });
+}
+
+void Engine::attempt(const std::function<void()>& work) {
+  try {
+    if (!fault()) work();
+  } catch (const std::exception& error) {
+    log_error(fmt::format("the engine has stopped: {}", error.what()));
+    const std::lock_guard lock(mutex_);
+    fault_ = error.what();
+  }
+  if (const auto error = fault()) scheduler_.finish_all(FinishReason::kError, *error);
+}
+
+void Engine::save() {
+  folder_->save_heat(*model_);
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSaving;
+  while (!scheduler_.idle() && std::chrono::steady_clock::now() < deadline) scheduler_.take_turn();
 }
 
 }  // namespace sluice

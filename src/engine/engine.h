@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/cache_folder.h"
 #include "engine/recent_prompts.h"
 #include "engine/scheduler.h"
 #include "engine/watchdog.h"
@@ -16,13 +17,14 @@ namespace sluice {
 // Runs the scheduler on a thread of its own, which sleeps when there is nothing to do.
 class Engine final : public Generator {
  public:
-  Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model);
+  Engine(std::unique_ptr<Backend> backend, std::unique_ptr<Model> model, std::unique_ptr<CacheFolder> folder = nullptr);
   ~Engine() override;
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
+  void prepare(std::vector<TokenId> prompt, std::string cache_salt) override;
   int window() const override { return model_->limits().window; }
   int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
@@ -33,19 +35,24 @@ class Engine final : public Generator {
  private:
   void check(const GenerationRequest& request) const;
   void run();
+  // Runs `work` unless the device has failed, and takes an exception for such a failure.
+  void attempt(const std::function<void()>& work);
+  void save();
   // Waits for work, and hands what has arrived to the scheduler. Returns false when it is time to stop.
   bool collect();
 
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Model> model_;
+  std::unique_ptr<CacheFolder> folder_;  // or null
   Scheduler scheduler_;
   std::atomic<uint64_t> turns_ = 0;
   Watchdog watchdog_;
   RecentPrompts recent_prompts_;
   std::atomic<RequestId> last_id_ = 0;
 
-  mutable std::mutex mutex_;  // guards the five below
+  mutable std::mutex mutex_;  // guards the six below
   std::vector<Sequence> arrivals_;
+  std::vector<Sequence> preparations_;
   std::vector<RequestId> cancellations_;
   EngineStats stats_;
   std::optional<std::string> fault_;

@@ -88,6 +88,11 @@ struct EngineStats {
   int64_t preemptions = 0;
   int64_t prefix_cache_queries = 0;  // prompt tokens
   int64_t prefix_cache_hits = 0;     // those of them that were not computed for their request
+  int64_t prompt_rows = 0;           // that were computed, those of preparations included
+  int64_t pages_from_host = 0;
+  int64_t pages_from_disk = 0;
+  int64_t pages_to_disk = 0;
+  int64_t disk_failures = 0;
   int64_t steps = 0;
   double step_seconds = 0;
   ExpertCounters experts;
@@ -107,6 +112,8 @@ class Generator {
   virtual RequestId submit(GenerationRequest request, Listener listener) = 0;
   // Does nothing if the request has ended.
   virtual void cancel(RequestId id) = 0;
+  // Caches the start of a prompt that is likely to come, if there is ever time when no request is running.
+  virtual void prepare(std::vector<TokenId> prompt, std::string cache_salt) = 0;
 
   virtual int window() const = 0;  // the most tokens in a prompt and its reply together
   // How many requests of `tokens` tokens, reply included, can run at once with none made to wait.

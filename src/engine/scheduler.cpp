@@ -31,12 +31,18 @@ void Scheduler::finish_all(FinishReason reason, const std::string& error) {
 }
 
 EngineStats Scheduler::stats() const {
+  const DiskTier::Counters disk = cache_.disk() != nullptr ? cache_.disk()->counters() : DiskTier::Counters{};
   return {.running = roster_.running_requests(),
           .waiting = roster_.waiting_requests(),
           .cache_usage = static_cast<double>(cache_.usage().held) / model_.limits().pages,
           .preemptions = roster_.pauses(),
           .prefix_cache_queries = prompt_tokens_,
           .prefix_cache_hits = cached_tokens_,
+          .prompt_rows = counters_.prompt_rows,
+          .pages_from_host = cache_.counters().moved_from_host,
+          .pages_from_disk = disk.pages_read,
+          .pages_to_disk = disk.pages_written,
+          .disk_failures = disk.failures,
           .steps = counters_.steps,
           .step_seconds = std::chrono::duration<double>(step_time_).count()};
 }

@@ -110,8 +110,13 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
   limits.tiers = plan.tiers;
   limits.offload.threads = std::max(threads - kThreadsBesideMisses, 1);
 
+  std::unique_ptr<CacheFolder> folder;
+  if (options.cache_dir) {
+    folder = std::make_unique<CacheFolder>(*options.cache_dir, options.cache_dir_bytes, checkpoint, *backend, limits);
+  }
   auto model = std::make_unique<Model>(*backend, checkpoint, limits, threads, progress);
-  return std::make_unique<Engine>(std::move(backend), std::move(model));
+  if (folder) folder->restore_heat(*model);
+  return std::make_unique<Engine>(std::move(backend), std::move(model), std::move(folder));
 }
 
 }  // namespace sluice

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/progress.h"
+#include "base/units.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/generator.h"
 #include "ops/kv_layout.h"
@@ -25,6 +26,8 @@ struct EngineOptions {
   CacheFormat cache_format = CacheFormat::kBf16;
   std::optional<uint64_t> gpu_memory;  // default: what is free
   std::optional<uint64_t> host_memory;
+  std::optional<std::string> cache_dir;  // where pages outlive the process
+  uint64_t cache_dir_bytes = 64 * kGiB;
 
   // For benchmarks.
   std::optional<int> gpu_expert_percent;

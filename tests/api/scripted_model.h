@@ -22,6 +22,7 @@ class ScriptedGenerator final : public Generator {
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
   int window() const override { return window_tokens; }
+  void prepare(std::vector<TokenId> /*prompt*/, std::string /*cache_salt*/) override {}
   int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
   std::string device() const override { return "a script"; }

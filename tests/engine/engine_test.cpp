@@ -69,6 +69,38 @@ TEST_F(EngineTest, CancellingAndStoppingEndEveryRequest) {
   EXPECT_EQ(left.get().finish, FinishReason::kCancelled);
 }
 
+TEST_F(EngineTest, PromptsOneTokenEitherSideOfTheWindow) {
+  constexpr int kWindow = 3 * kBlockTokens;
+  const std::unique_ptr<Generator> engine =
+      start_engine(*checkpoint_, {.device = DeviceChoice::kCpu, .max_model_len = kWindow, .max_num_seqs = 1}, {});
+  const auto send = [&](int tokens, int max_tokens) {
+    return submit(*engine, {.prompt = random_tokens(tokens, 1), .max_tokens = max_tokens}).get();
+  };
+  EXPECT_EQ(send(kWindow - 1, 9).tokens.size(), 1);
+  EXPECT_EQ(send(kWindow, 0).cached_tokens, 2 * kBlockTokens);
+  EXPECT_EQ(send(kWindow, 0).cached_tokens, kWindow - 1);
+  EXPECT_TRUE(fails_with([&] { send(kWindow, 1); }, {"384 tokens"}));
+  EXPECT_TRUE(fails_with([&] { send(kWindow + 1, 0); }, {"385 tokens"}));
+}
+
+TEST(RecentPrompts, ReportsOnlyADivergenceThatCostsABlock) {
+  RecentPrompts recent;
+  const auto diverges_at = [&](int size, int changed, const std::string& salt = "") {
+    std::vector<TokenId> prompt = random_tokens(size, 1);
+    if (changed >= 0) prompt[changed] = 777;
+    const auto divergence = recent.note(prompt, salt);
+    return divergence ? divergence->at : -1;
+  };
+  EXPECT_EQ(diverges_at(300, 299), -1);
+  EXPECT_EQ(diverges_at(600, -1), -1);
+  EXPECT_EQ(diverges_at(400, -1), -1);
+  EXPECT_EQ(diverges_at(700, 511), 511);
+  EXPECT_EQ(diverges_at(900, 511), -1);
+  EXPECT_EQ(diverges_at(700, 20), 20);
+  EXPECT_EQ(diverges_at(700, 0), -1) << "it has nothing in common";
+  EXPECT_EQ(diverges_at(700, 30, "other"), -1);
+}
+
 TEST_F(EngineTest, ConcurrencyIsBoundedBySlotsPagesAndTheWindow) {
   ModelLimits limits = kTestLimits;
   limits.sequences = 4;

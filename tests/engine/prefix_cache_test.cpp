@@ -270,9 +270,11 @@ TEST_P(Caching, RandomArrivalsCancellationsAndEvictionsChangeNoBitAndLeakNoPage)
     drain();
 
     int cancelled = 0;
+    int cached_tokens = 0;
     for (size_t index = 0; index < sent.size(); ++index) {
       const Transcript& got = transcripts_[first + index];
       const Transcript& whole = expected[sent[index]];
+      cached_tokens += got.cached_tokens;
       if (got.endings == std::vector{FinishReason::kCancelled}) {
         ++cancelled;
         EXPECT_TRUE(std::ranges::mismatch(got.reply, whole.reply).in1 == got.reply.end()) << "request " << index;
@@ -283,7 +285,7 @@ TEST_P(Caching, RandomArrivalsCancellationsAndEvictionsChangeNoBitAndLeakNoPage)
     EXPECT_GT(cancelled, 0);
     EXPECT_GT(pauses(), 0);
     EXPECT_GT(moves().dropped, 0);
-    EXPECT_GT(scheduler_->stats().prefix_cache_hits, 0);
+    EXPECT_GT(cached_tokens, 0);
     EXPECT_GT(counters().steps_inside_passes, 0);
     EXPECT_GT(counters().most_sequences_in_pass, 1);
     EXPECT_GT(counters().most_sequences_in_step, 1);

@@ -64,6 +64,10 @@ class Server:
         except urllib.error.HTTPError as error:
             pytest.fail(f"{path} answered {error.code}: {error.read().decode(errors='replace')}\n{self.log}")
 
+    def metric(self, name):
+        with urllib.request.urlopen(self.url + "/metrics") as page:
+            return float(re.search(rf"^{name}\S* (\S+)$", page.read().decode(), re.MULTILINE)[1])
+
     def stop(self):
         self.process.terminate()
         try:

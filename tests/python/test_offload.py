@@ -1,5 +1,6 @@
 """Serving a model that does not fit its device, through the real server."""
 
+import array
 import json
 import os
 import re
@@ -44,19 +45,26 @@ def complete(server, seed, prompt_tokens=2200):
     return server.post("/v1/completions", body)["choices"][0]
 
 
-def metric(server, name):
-    with urllib.request.urlopen(server.url + "/metrics") as page:
-        return float(re.search(rf"^{name}\S* (\S+)$", page.read().decode(), re.MULTILINE)[1])
-
-
 def test_replies_have_the_same_bits_from_every_tier(serve, folder, device, tight):
     with serve(folder, "--device", device, *SMALL) as server:
         expected = [complete(server, 1), complete(server, 2, 90)]
-        assert metric(server, "sluice:expert_misses_total") == 0
+        assert server.metric("sluice:expert_misses_total") == 0
     with serve(folder, "--device", device, *SMALL, *tight) as server, ThreadPoolExecutor() as pool:
         assert list(pool.map(complete, [server] * 2, [1, 2], [2200, 90])) == expected
-        assert metric(server, "sluice:expert_misses_total") > 0
+        assert server.metric("sluice:expert_misses_total") > 0
         assert "disk: experts are read from the checkpoint" in server.log
+
+
+def test_a_restart_takes_up_the_experts_heat(serve, folder, device, tight, tmp_path):
+    for is_restart in (False, True):
+        with serve(folder, "--device", device, *SMALL, *tight, "--cache-dir", tmp_path) as server:
+            assert ("placing the experts as they were last used" in server.log) == is_restart
+            if not is_restart:
+                complete(server, 1, 20)
+        (record,) = (tmp_path / "records").iterdir()
+        heat = array.array("f", record.read_bytes()[64:])
+        assert len(heat) == 5 * 16
+        assert len(set(heat)) > 8
 
 
 def truncate(shard):

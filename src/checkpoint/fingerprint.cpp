@@ -1,0 +1,57 @@
+#include "checkpoint/fingerprint.h"
+
+#include <algorithm>
+
+#include "base/thread_pool.h"
+
+namespace sluice {
+namespace {
+
+constexpr uint64_t kSampleBytes = 1024;
+constexpr int kReaders = 16;  // they mostly wait for the disk
+
+std::vector<const Tensor*> all_tensors(const StoredModel& model) {
+  std::vector<const Tensor*> tensors = {model.embedding, model.final_norm};
+  const auto add = [&](std::initializer_list<StoredLinear> linears) {
+    for (const StoredLinear& linear : linears) {
+      tensors.insert(tensors.end(), {linear.codes, linear.scales, linear.global_scale});
+    }
+  };
+  add({model.head});
+  for (const StoredLayer& layer : model.layers) {
+    tensors.insert(tensors.end(), {layer.input_norm, layer.post_attention_norm, layer.query_norm, layer.key_norm,
+                                   layer.index_query_norm, layer.index_key_norm, layer.router, layer.router_bias});
+    add({layer.query, layer.key, layer.value, layer.output, layer.index_query, layer.index_key, layer.mlp.gate,
+         layer.mlp.up, layer.mlp.down});
+    for (const StoredMlp& expert : layer.experts) add({expert.gate, expert.up, expert.down});
+  }
+  std::erase(tensors, nullptr);
+  return tensors;
+}
+
+Digest fingerprint(const Tensor& tensor) {
+  std::vector<std::byte> sample(std::min(tensor.bytes(), kSampleBytes));
+  tensor.read((tensor.bytes() - sample.size()) / 2 / kSampleBytes * kSampleBytes, sample);
+  return Digester()
+      .text(tensor.name())
+      .value(tensor.dtype())
+      .value(tensor.bytes())
+      .value(tensor.written_at())
+      .bytes(sample)
+      .finish();
+}
+
+}  // namespace
+
+Digest fingerprint(const Checkpoint& checkpoint) {
+  const std::vector<const Tensor*> tensors = all_tensors(checkpoint.weights());
+  std::vector<Digest> digests(tensors.size());
+  ThreadPool(kReaders).for_each(std::ssize(tensors),
+                                [&](int64_t index, int /*thread*/) { digests[index] = fingerprint(*tensors[index]); });
+  return Digester()
+      .text(checkpoint.read_file("config.json").value_or(""))
+      .bytes(std::as_bytes(std::span(digests)))
+      .finish();
+}
+
+}  // namespace sluice

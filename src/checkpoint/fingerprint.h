@@ -1,0 +1,13 @@
+#pragma once
+
+#include "base/digest.h"
+#include "checkpoint/checkpoint.h"
+
+namespace sluice {
+
+// Tells checkpoints apart without reading them through. It covers the config, and for each of the text model's tensors
+// its name, type and size, a kibibyte from its middle, and the time when its file was last written. Other training
+// shows in the samples, and an edit in the time; so a copy that does not keep the files' times counts as different.
+Digest fingerprint(const Checkpoint& checkpoint);
+
+}  // namespace sluice
