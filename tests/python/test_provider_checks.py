@@ -1,13 +1,14 @@
 """What MiniMax's provider verifier asks of the chat route, where that needs neither the real model nor images.
 
-Its refusals, nulls and gzip bodies are in test_server_requests.py, and chat_client.py checks the form of each stream.
+Its refusals, nulls and gzip bodies are in test_server_requests.py, and forced calls in test_structured_output.py.
+chat_client.py checks the form of each stream.
 """
 
 import itertools
 
 import pytest
 
-from chat_client import CHAT, USER, made_calls, reply_to, result, streamed, tool
+from chat_client import CHAT, USER, made_calls, reply_to, result, streamed, tool, whole
 from scripted import END, ScriptedServer, calls
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": None}}
@@ -34,6 +35,9 @@ ACCEPTED = {
     "type lists and odd names": {"tools": [tool("f", properties={"type": {"type": ["int", "null"]}, "b": True})]},
     "temperature 0": {"temperature": 0},
     "temperature 2": {"temperature": 2},
+    "least penalties": {"presence_penalty": -2, "frequency_penalty": -2, "logit_bias": {"100": -100}},
+    "greatest penalties": {"presence_penalty": 2, "frequency_penalty": 2, "logit_bias": {"100": 100}},
+    "response format": {"response_format": {"type": "json_object"}},
     "least seed": {"seed": -(2**63)},
     "greatest seed": {"seed": 2**63 - 1},
     "huge budget": {"max_tokens": 524_288, "stop_regex": "(?s)."},
@@ -67,6 +71,13 @@ def server(bin_dir, tmp_path_factory):
 def test_accepted(real, case):
     reply = real.post(CHAT, {"messages": [USER], "max_tokens": 2, "seed": 1} | ACCEPTED[case])
     assert reply["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_a_prompt_of_524288_tokens_is_taken_and_an_overflow_is_named(server):
+    assert whole(server, END, messages=[said("user", "7" * 524_288)])["usage"]["prompt_tokens"] > 524_288
+    status, body = server.refusal(CHAT, {"messages": [said("user", "7" * WINDOW)]})
+    assert (status, body["error"]["code"]) == (400, "context_length_exceeded")
+    assert f"maximum context length is {WINDOW} tokens" in body["error"]["message"]
 
 
 def test_usage_adds_up_and_counts_reasoning_exactly_when_it_thought(real):

@@ -4,6 +4,8 @@ import array
 import concurrent.futures
 import gzip
 import hashlib
+import json
+import re
 import time
 
 import openai
@@ -82,6 +84,38 @@ def test_the_clients_stream_helper_gathers_reasoning(client):
     assert gathered.reasoning_content
     assert gathered.reasoning_content == gathered.reasoning == whole.choices[0].message.reasoning_content
     assert whole.usage.completion_tokens_details.reasoning_tokens > 0
+
+
+def test_a_tool_loop_of_several_turns_is_the_same_streamed_or_not(server, client):
+    def tool(name, values):
+        schema = {"type": "object", "properties": {"v": {"enum": values}}, "required": ["v"]}
+        parameters = schema | {"additionalProperties": False}
+        return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": True}}
+
+    def calls_in(reply):
+        return [(call.function.name, json.loads(call.function.arguments)) for call in reply.message.tool_calls]
+
+    values = {"a": [1, 2], "b": ["1", "2"]}
+    extra = {"thinking": {"type": "enabled", "budget_tokens": 3}, "return_token_ids": True}
+    request = {"model": "tiny", "tools": [tool(*entry) for entry in values.items()], "seed": 1, "extra_body": extra}
+    messages = list(HI)
+    for turn, name in enumerate("aba"):
+        forced = {"tool_choice": {"type": "function", "function": {"name": name}}, "parallel_tool_calls": False}
+        (whole,) = client.chat.completions.create(messages=messages, **request, **forced).choices
+        with client.chat.completions.stream(messages=messages, **request, **forced) as stream:
+            (gathered,) = stream.get_final_completion().choices
+        assert calls_in(gathered) == calls_in(whole)
+        assert calls_in(whole) in [[(name, {"v": value})] for value in values[name]]
+        assert gathered.finish_reason == whole.finish_reason == "tool_calls"
+        answer = {"role": "tool", "tool_call_id": gathered.message.tool_calls[0].id, "content": f"result {turn}"}
+        messages += [gathered.message, answer]
+
+    last = client.chat.completions.create(messages=messages, **request, max_tokens=4)
+    prompt = server.post("/detokenize", {"tokens": last.prompt_token_ids})["prompt"]
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
+    assert re.findall(r'<invoke name="(.)">.*?<response>result (.)<', prompt, re.DOTALL) == [
+        *zip("aba", "012", strict=True)
+    ]
 
 
 def test_concurrent_requests_equal_each_alone(client):
