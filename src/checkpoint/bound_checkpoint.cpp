@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "checkpoint/binding.h"
+#include "checkpoint/formats/format.h"
 
 namespace sluice {
 
@@ -14,7 +15,9 @@ BoundCheckpoint::BoundCheckpoint(CheckpointSource source)
       config_(parse_model_config(config_text(), source_.place + "config.json")),
       defaults_(read_generation_defaults()),
       shards_(source_.open_tensors(config_)),
-      weights_(bind_text_model(config_, shards_.tensors)) {}
+      weights_(bind_text_model(config_, shards_.tensors)) {
+  config_.trellis = weights_.lossy_formats.contains(std::string(kExl3Format.name));
+}
 
 std::optional<std::string> BoundCheckpoint::read_file(const std::string& file_name) const {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";

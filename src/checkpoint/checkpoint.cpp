@@ -67,12 +67,13 @@ std::vector<Element> read_elements(const Tensor& tensor) {
 }  // namespace
 
 float read_output_scale(const StoredLinear& linear) {
-  if (linear.global_scale == nullptr) return 1;
-  const float global = read_floats(*linear.global_scale).at(0);
+  const Tensor* tensor = linear.global_scale != nullptr ? linear.global_scale : linear.global_multiplier;
+  if (tensor == nullptr) return 1;
+  const float global = read_floats(*tensor).at(0);
   if (global <= 0 || !std::isnormal(global)) {
-    fail("{} is {}, but a global scale must be positive and finite", linear.global_scale->label(), global);
+    fail("{} is {}, but a global scale must be positive and finite", tensor->label(), global);
   }
-  return 1 / global;
+  return tensor == linear.global_scale ? 1 / global : global;
 }
 
 std::vector<float> read_floats(const Tensor& tensor) {

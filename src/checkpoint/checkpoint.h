@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,21 +31,24 @@ class Tensor {
   virtual void read(uint64_t offset, std::span<std::byte> out) const = 0;
 };
 
-// A linear module of `rows` outputs and `columns` inputs.
-//   kBf16    codes BF16 [rows, columns]
-//   kMxfp8   codes E4M3 [rows, columns], scales E8M0 [rows, columns / 32]
-//   kNvfp4   codes E2M1 [rows, columns / 2], scales E4M3 [rows, columns / 16], and one global scale
+// A linear module of `rows` outputs and `columns` inputs. Each file in formats/ gives one format's tensors.
 struct StoredLinear {
   WeightFormat format = WeightFormat::kBf16;
   int rows = 0;
   int columns = 0;
   const Tensor* codes = nullptr;
-  const Tensor* scales = nullptr;
-  const Tensor* global_scale = nullptr;
+  const Tensor* scales = nullptr;             // of blocks, of groups or of rows
+  const Tensor* global_scale = nullptr;       // divides
+  const Tensor* global_multiplier = nullptr;  // in its place
+  const Tensor* biases = nullptr;
+  const Tensor* input_factors = nullptr;
+  const Tensor* codebook = nullptr;
+  int bits = 0;   // of an affine or a trellis code
+  int group = 0;  // the columns that share an affine scale and bias
 };
 
-// What the sums of a module's products are multiplied by: 1 / global scale for kNvfp4, otherwise 1. Reads the file,
-// and refuses a global scale that is not a positive, finite number.
+// What the sums of a module's products are multiplied by: its global scale or the reciprocal, for kNvfp4, and otherwise
+// 1. Reads the file, and refuses a global scale that is not a positive, finite number.
 float read_output_scale(const StoredLinear& linear);
 
 // The values of a BF16 or F32 tensor.
@@ -69,17 +73,23 @@ struct StoredLayer {
 
   StoredMlp mlp;  // the dense MLP, or the shared expert
 
-  // With experts only. All of a layer's experts have the same formats.
+  // With experts only. All of a layer's experts have the same formats and widths.
   const Tensor* router = nullptr;       // F32 or BF16 [experts, hidden]
   const Tensor* router_bias = nullptr;  // [experts]
   std::vector<StoredMlp> experts;
 };
 
 struct StoredModel {
-  const Tensor* embedding = nullptr;  // BF16 [vocabulary, hidden]
+  const Tensor* embedding = nullptr;  // [vocabulary, hidden]: BF16, or 8-bit affine codes if it has these two
+  const Tensor* embedding_scales = nullptr;
+  const Tensor* embedding_biases = nullptr;
   const Tensor* final_norm = nullptr;
   StoredLinear head;
   std::vector<StoredLayer> layers;
+
+  std::vector<std::shared_ptr<const Tensor>> slices;  // owns the parts of stacked tensors that modules point to
+  std::set<std::string> lossy_formats;                // by name
+  std::set<std::string> drafters;                     // whose tensors are among the shards
 };
 
 // A model whose config and tensor headers have been read and checked against each other. No weight has been read.
@@ -96,7 +106,7 @@ class Checkpoint {
 };
 
 // `model` is a folder, or "synthetic:tiny", "synthetic:slice" or "synthetic:full", whose random weights are made as
-// they are read.
+// they are read. These may end in a format's name, as in "synthetic:slice:mxfp4".
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& model);
 
 }  // namespace sluice

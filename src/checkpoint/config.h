@@ -49,6 +49,7 @@ struct ModelConfig {
   float swiglu_alpha = 0;
   float swiglu_limit = 0;
   float routed_scale = 0;
+  bool trellis = false;  // some weights are EXL3, whose products need more scratch; the tensors say so, not the file
   RopeTable rope;
   std::vector<LayerKind> layers;
 

@@ -11,10 +11,12 @@ constexpr uint64_t kSampleBytes = 1024;
 constexpr int kReaders = 16;  // they mostly wait for the disk
 
 std::vector<const Tensor*> all_tensors(const StoredModel& model) {
-  std::vector<const Tensor*> tensors = {model.embedding, model.final_norm};
+  std::vector<const Tensor*> tensors = {model.embedding, model.embedding_scales, model.embedding_biases,
+                                        model.final_norm};
   const auto add = [&](std::initializer_list<StoredLinear> linears) {
     for (const StoredLinear& linear : linears) {
-      tensors.insert(tensors.end(), {linear.codes, linear.scales, linear.global_scale});
+      tensors.insert(tensors.end(), {linear.codes, linear.scales, linear.global_scale, linear.global_multiplier,
+                                     linear.biases, linear.input_factors});
     }
   };
   add({model.head});

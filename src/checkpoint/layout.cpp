@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "checkpoint/formats/format.h"
+#include <utility>
 
 namespace sluice {
 namespace {
@@ -11,85 +11,170 @@ const Tensor* visit_norm(LayoutVisitor& visitor, const std::string& module, int 
   return visitor.tensor({module + ".weight", "BF16", {width}}, role);
 }
 
-StoredMlp visit_mlp(LayoutVisitor& visitor, const std::string& prefix, int hidden, int width, Role output_role) {
-  return {.gate = visitor.linear(prefix + "gate_proj", Role::kMlpInput, width, hidden),
-          .up = visitor.linear(prefix + "up_proj", Role::kMlpInput, width, hidden),
-          .down = visitor.linear(prefix + "down_proj", output_role, hidden, width)};
-}
-
-void visit_attention(LayoutVisitor& visitor, const std::string& prefix, const ModelConfig& config, bool sparse,
-                     StoredLayer& layer) {
-  const auto project = [&](const char* name, int heads) {
-    return visitor.linear(prefix + name, Role::kAttentionInput, heads * kHeadWidth, config.hidden_width);
-  };
-  layer.query = project("q_proj", config.query_heads());
-  layer.key = project("k_proj", config.kv_heads);
-  layer.value = project("v_proj", config.kv_heads);
-  layer.output =
-      visitor.linear(prefix + "o_proj", Role::kAttentionOutput, config.hidden_width, config.query_heads() * kHeadWidth);
-  layer.query_norm = visit_norm(visitor, prefix + "q_norm", kHeadWidth, Role::kQueryKeyNorm);
-  layer.key_norm = visit_norm(visitor, prefix + "k_norm", kHeadWidth, Role::kQueryKeyNorm);
-  if (!sparse) return;
-  layer.index_query = project("index_q_proj", config.kv_heads);
-  layer.index_key = project("index_k_proj", 1);
-  layer.index_query_norm = visit_norm(visitor, prefix + "index_q_norm", kHeadWidth);
-  layer.index_key_norm = visit_norm(visitor, prefix + "index_k_norm", kHeadWidth);
-}
-
-void visit_moe(LayoutVisitor& visitor, const std::string& prefix, const ModelConfig& config, StoredLayer& layer) {
-  const int hidden = config.hidden_width;
-  layer.router = visitor.tensor({prefix + "gate.weight", "F32", {config.experts, hidden}}, Role::kRouter);
-  layer.router_bias = visitor.tensor({prefix + "e_score_correction_bias", "F32", {config.experts}}, Role::kRouterBias);
-  layer.mlp = visit_mlp(visitor, prefix + "shared_experts.", hidden, config.shared_width, Role::kSharedOutput);
-  for (int index = 0; index < config.experts; ++index) {
-    const std::string expert = fmt::format("{}experts.{}.", prefix, index);
-    layer.experts.push_back({.gate = visitor.linear(expert + "w1", Role::kExpertInput, config.expert_width, hidden),
-                             .up = visitor.linear(expert + "w3", Role::kExpertInput, config.expert_width, hidden),
-                             .down = visitor.linear(expert + "w2", Role::kExpertOutput, hidden, config.expert_width)});
-  }
-}
-
-class Lister final : public LayoutVisitor {
+class Slice final : public Tensor {
  public:
-  Lister(CheckpointFormat format, std::vector<TensorHeader>& list) : format_(format), list_(&list) {}
+  Slice(const Tensor& whole, uint64_t start, uint64_t bytes) : whole_(&whole), start_(start), bytes_(bytes) {}
 
-  const Tensor* tensor(const TensorHeader& header, Role /*role*/) override {
-    list_->push_back(header);
-    return nullptr;
-  }
+  const std::string& name() const override { return whole_->name(); }
+  std::string label() const override { return fmt::format("{} (from byte {} on)", whole_->label(), start_); }
+  Dtype dtype() const override { return whole_->dtype(); }
+  uint64_t bytes() const override { return bytes_; }
+  int64_t written_at() const override { return whole_->written_at(); }
+  void read(uint64_t offset, std::span<std::byte> out) const override { whole_->read(start_ + offset, out); }
 
-  StoredLinear linear(const std::string& module, Role role, int rows, int columns) override {
-    for (const Part& part : format_of(module_format(format_, role)).parts(rows, columns)) {
-      list_->push_back(part.header(module));
+ private:
+  const Tensor* whole_;
+  uint64_t start_;
+  uint64_t bytes_;
+};
+
+// Hands out the rows of stacked modules in order.
+class Stack {
+ public:
+  Stack(const StoredLinear& whole, int copies, StoredModel& owner)
+      : whole_(whole), all_rows_(int64_t{whole.rows} * copies), owner_(&owner) {}
+
+  StoredLinear take(int rows) {
+    StoredLinear part = whole_;
+    part.rows = rows;
+    for (const Tensor** tensor : {&part.codes, &part.scales, &part.biases}) {
+      if (*tensor == nullptr) continue;
+      const uint64_t row_bytes = (*tensor)->bytes() / all_rows_;
+      *tensor =
+          owner_->slices.emplace_back(std::make_shared<Slice>(**tensor, taken_ * row_bytes, rows * row_bytes)).get();
     }
-    return {};
+    taken_ += rows;
+    return part;
   }
 
  private:
-  CheckpointFormat format_;
-  std::vector<TensorHeader>* list_;
+  StoredLinear whole_;
+  int64_t all_rows_;
+  int64_t taken_ = 0;
+  StoredModel* owner_;
 };
+
+class LayerWalk {
+ public:
+  LayerWalk(const ModelConfig& config, Naming naming, LayoutVisitor& visitor, StoredModel& model)
+      : config_(&config),
+        visitor_(&visitor),
+        model_(&model),
+        stacked_(naming == Naming::kStacked),
+        index_(static_cast<int>(model.layers.size())) {}
+
+  StoredLayer visit(const std::string& prefix) {
+    const LayerKind kind = config_->layers[index_];
+    const int hidden = config_->hidden_width;
+    layer_.input_norm = visit_norm(*visitor_, prefix + "input_layernorm", hidden);
+    attention(prefix + "self_attn.", kind.sparse_attention);
+    layer_.post_attention_norm = visit_norm(*visitor_, prefix + "post_attention_layernorm", hidden);
+    if (kind.moe) {
+      moe(prefix + (stacked_ ? "mlp." : "block_sparse_moe."));
+    } else {
+      layer_.mlp = mlp(prefix + "mlp.", config_->dense_width, Role::kDenseInput, Role::kDenseOutput);
+    }
+    return std::move(layer_);
+  }
+
+ private:
+  StoredLinear linear(std::string name, Role role, int rows, int columns, int stacked_experts = 0) {
+    return visitor_->linear({std::move(name), role, rows, columns, index_, stacked_experts});
+  }
+
+  StoredMlp mlp(const std::string& prefix, int width, Role input, Role output) {
+    const int hidden = config_->hidden_width;
+    if (stacked_) {
+      Stack gate_up(linear(prefix + "gate_up_proj", input, 2 * width, hidden), 1, *model_);
+      return {gate_up.take(width), gate_up.take(width), linear(prefix + "down_proj", output, hidden, width)};
+    }
+    return {.gate = linear(prefix + "gate_proj", input, width, hidden),
+            .up = linear(prefix + "up_proj", input, width, hidden),
+            .down = linear(prefix + "down_proj", output, hidden, width)};
+  }
+
+  void attention(const std::string& prefix, bool sparse) {
+    const int hidden = config_->hidden_width;
+    const int heads = config_->query_heads();
+    const int kv_heads = config_->kv_heads;
+    const int all_heads = heads + (2 * kv_heads) + (sparse ? kv_heads + 1 : 0);
+    Stack stack(
+        stacked_ ? linear(prefix + "qkv_proj", Role::kAttentionInput, all_heads * kHeadWidth, hidden) : StoredLinear{},
+        1, *model_);
+    const auto project = [&](const char* name, int count, Role role = Role::kAttentionInput) {
+      const int rows = count * kHeadWidth;
+      return stacked_ ? stack.take(rows) : linear(prefix + name, role, rows, hidden);
+    };
+    layer_.query = project("q_proj", heads);
+    layer_.key = project("k_proj", kv_heads);
+    layer_.value = project("v_proj", kv_heads);
+    layer_.output = linear(prefix + "o_proj", Role::kAttentionOutput, hidden, heads * kHeadWidth);
+    layer_.query_norm = visit_norm(*visitor_, prefix + "q_norm", kHeadWidth, Role::kQueryKeyNorm);
+    layer_.key_norm = visit_norm(*visitor_, prefix + "k_norm", kHeadWidth, Role::kQueryKeyNorm);
+    if (!sparse) return;
+    layer_.index_query = project("index_q_proj", kv_heads, Role::kIndexer);
+    layer_.index_key = project("index_k_proj", 1, Role::kIndexer);
+    layer_.index_query_norm = visit_norm(*visitor_, prefix + "index_q_norm", kHeadWidth);
+    layer_.index_key_norm = visit_norm(*visitor_, prefix + "index_k_norm", kHeadWidth);
+  }
+
+  void moe(const std::string& prefix) {
+    const int hidden = config_->hidden_width;
+    const int width = config_->expert_width;
+    const int experts = config_->experts;
+    layer_.router = visitor_->tensor({prefix + "gate.weight", "F32", {experts, hidden}}, Role::kRouter);
+    layer_.router_bias = visitor_->tensor({prefix + "e_score_correction_bias", "F32", {experts}}, Role::kRouterBias);
+    layer_.mlp = mlp(prefix + "shared_experts.", config_->shared_width, Role::kSharedInput, Role::kSharedOutput);
+    if (stacked_) {
+      Stack gate_up(linear(prefix + "switch_mlp.gate_up_proj", Role::kExpertInput, 2 * width, hidden, experts), experts,
+                    *model_);
+      Stack down(linear(prefix + "switch_mlp.down_proj", Role::kExpertOutput, hidden, width, experts), experts,
+                 *model_);
+      for (int index = 0; index < experts; ++index) {
+        layer_.experts.push_back({gate_up.take(width), gate_up.take(width), down.take(hidden)});
+      }
+      return;
+    }
+    for (int index = 0; index < experts; ++index) {
+      const std::string expert = fmt::format("{}experts.{}.", prefix, index);
+      layer_.experts.push_back({.gate = linear(expert + "w1", Role::kExpertInput, width, hidden),
+                                .up = linear(expert + "w3", Role::kExpertInput, width, hidden),
+                                .down = linear(expert + "w2", Role::kExpertOutput, hidden, width)});
+    }
+  }
+
+  const ModelConfig* config_;
+  LayoutVisitor* visitor_;
+  StoredModel* model_;
+  bool stacked_;
+  int index_;
+  StoredLayer layer_;
+};
+
+std::string root_of(Naming naming) { return naming == Naming::kStacked ? "" : "language_model."; }
 
 }  // namespace
 
-StoredModel visit_text_model(const ModelConfig& config, LayoutVisitor& visitor) {
+std::string embedding_module(Naming naming) { return root_of(naming) + "model.embed_tokens"; }
+
+TensorHeader Module::header(const Part& part) const {
+  TensorHeader header = part.header(name);
+  if (stacked_experts > 0) header.shape.insert(header.shape.begin(), stacked_experts);
+  return header;
+}
+
+StoredModel visit_text_model(const ModelConfig& config, Naming naming, LayoutVisitor& visitor) {
   const int hidden = config.hidden_width;
-  StoredModel model;
-  model.embedding = visitor.linear(std::string(kEmbeddingModule), Role::kEmbedding, config.vocabulary, hidden).codes;
-  for (const LayerKind& kind : config.layers) {
-    const std::string prefix = fmt::format("language_model.model.layers.{}.", model.layers.size());
-    StoredLayer& layer = model.layers.emplace_back();
-    layer.input_norm = visit_norm(visitor, prefix + "input_layernorm", hidden);
-    visit_attention(visitor, prefix + "self_attn.", config, kind.sparse_attention, layer);
-    layer.post_attention_norm = visit_norm(visitor, prefix + "post_attention_layernorm", hidden);
-    if (kind.moe) {
-      visit_moe(visitor, prefix + "block_sparse_moe.", config, layer);
-    } else {
-      layer.mlp = visit_mlp(visitor, prefix + "mlp.", hidden, config.dense_width, Role::kDenseOutput);
-    }
+  const std::string root = root_of(naming);
+  const StoredLinear embedding =
+      visitor.linear({embedding_module(naming), Role::kEmbedding, config.vocabulary, hidden});
+  StoredModel model{embedding.codes, embedding.scales, embedding.biases};
+  for (int index = 0; index < std::ssize(config.layers); ++index) {
+    model.layers.push_back(
+        LayerWalk(config, naming, visitor, model).visit(fmt::format("{}model.layers.{}.", root, index)));
   }
-  model.final_norm = visit_norm(visitor, "language_model.model.norm", hidden);
-  model.head = visitor.linear("language_model.lm_head", Role::kHead, config.vocabulary, hidden);
+  model.final_norm = visit_norm(visitor, root + "model.norm", hidden);
+  model.head = visitor.linear({root + "lm_head", Role::kHead, config.vocabulary, hidden});
   return model;
 }
 
@@ -100,7 +185,7 @@ void visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisito
     visitor.tensor({module + ".bias", "BF16", {hidden}}, Role::kVisionBias);
   };
   const auto linear = [&](const std::string& module, int rows, int columns) {
-    visitor.linear(module, Role::kVisionLinear, rows, columns);
+    visitor.linear({module, Role::kVisionLinear, rows, columns});
     visitor.tensor({module + ".bias", "BF16", {rows}}, Role::kVisionBias);
   };
 
@@ -125,22 +210,6 @@ void visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisito
 bool is_vision_tensor(std::string_view name) {
   return name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.") ||
          name.starts_with("patch_merge_mlp.");
-}
-
-WeightFormat module_format(CheckpointFormat format, Role role) {
-  const bool never_quantised = role == Role::kEmbedding || role == Role::kHead || role == Role::kVisionLinear;
-  if (never_quantised || format == CheckpointFormat::kBf16) return WeightFormat::kBf16;
-  const bool routed = role == Role::kExpertInput || role == Role::kExpertOutput;
-  return routed && format == CheckpointFormat::kRelease ? WeightFormat::kNvfp4 : WeightFormat::kMxfp8;
-}
-
-std::vector<TensorHeader> expected_tensors(const ModelConfig& config, const std::optional<VisionConfig>& vision,
-                                           CheckpointFormat format) {
-  std::vector<TensorHeader> list;
-  Lister lister(format, list);
-  visit_text_model(config, lister);
-  if (vision) visit_vision_tower(*vision, config.hidden_width, lister);
-  return list;
 }
 
 }  // namespace sluice

@@ -8,11 +8,16 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/tensor_table.h"
+#include "checkpoint/formats/format.h"
 
 namespace sluice {
 
-inline constexpr std::string_view kEmbeddingModule = "language_model.model.embed_tokens";
+enum class Naming {
+  kPublished,
+  kStacked,  // the MLX conversions': shorter names, and modules that share an input or a layer are one
+};
+
+std::string embedding_module(Naming naming);
 
 enum class Role {
   // Plain tensors.
@@ -27,13 +32,26 @@ enum class Role {
   kEmbedding,
   kHead,
   kAttentionInput,
+  kIndexer,
   kAttentionOutput,
-  kMlpInput,  // of a dense MLP or a shared expert
+  kDenseInput,
   kDenseOutput,
+  kSharedInput,
   kSharedOutput,
   kExpertInput,
   kExpertOutput,
   kVisionLinear,
+};
+
+struct Module {
+  std::string name;
+  Role role;
+  int rows = 0;
+  int columns = 0;
+  int layer = 0;
+  int stacked_experts = 0;  // the length of a leading axis, if there is one
+
+  TensorHeader header(const Part& part) const;
 };
 
 // What the visitor returns is put in its place in the StoredModel.
@@ -42,23 +60,11 @@ class LayoutVisitor {
   virtual ~LayoutVisitor() = default;
   // `header` has the dtype that the release uses.
   virtual const Tensor* tensor(const TensorHeader& header, Role role) = 0;
-  virtual StoredLinear linear(const std::string& module, Role role, int rows, int columns) = 0;
+  virtual StoredLinear linear(const Module& module) = 0;
 };
 
-StoredModel visit_text_model(const ModelConfig& config, LayoutVisitor& visitor);
+StoredModel visit_text_model(const ModelConfig& config, Naming naming, LayoutVisitor& visitor);
 void visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisitor& visitor);
 bool is_vision_tensor(std::string_view name);
-
-// The formats of MiniMax's three publications. In each, the embedding, the head and the vision tower are BF16.
-enum class CheckpointFormat {
-  kRelease,  // M3.1-Flash: NVFP4 routed experts, and MXFP8 for the other linear modules
-  kMxfp8,
-  kBf16,
-};
-
-WeightFormat module_format(CheckpointFormat format, Role role);
-
-std::vector<TensorHeader> expected_tensors(const ModelConfig& config, const std::optional<VisionConfig>& vision,
-                                           CheckpointFormat format);
 
 }  // namespace sluice

@@ -44,6 +44,26 @@ ByteSource random_words(uint64_t key, Bend bend) {
   };
 }
 
+// `encode` turns 16 random bits into a 16-bit value.
+template <typename Encode>
+ByteSource random_halfwords(uint64_t key, Encode encode) {
+  return random_words(key, [encode](uint64_t bits) {
+    uint64_t word = 0;
+    for (int shift = 0; shift < 64; shift += 16)
+      word |= uint64_t{encode(static_cast<uint16_t>(bits >> shift))} << shift;
+    return word;
+  });
+}
+
+inline ByteSource random_bits(uint64_t key) {
+  return random_words(key, [](uint64_t bits) { return bits; });
+}
+
+// A random sign times 0.65 to 1.315, so its mean square is 1.
+constexpr float signed_factor(uint16_t bits) {
+  return ((bits & 1) != 0 ? -1.0F : 1.0F) * (0.65F + (static_cast<float>(bits) * (0.665F / 65536)));
+}
+
 // Values spread evenly from `low` to `high`, for the small tensors.
 ByteSource uniform_f32(uint64_t key, double low, double high);
 ByteSource uniform_bf16(uint64_t key, double low, double high);
@@ -54,5 +74,21 @@ constexpr double e4m3_magnitude(int code) {
   const int mantissa = code & 7;
   return (exponent == 0 ? 2 * mantissa : (8 + mantissa) << exponent) / 1024.0;
 }
+
+ByteSource random_e4m3_codes(uint64_t key);
+ByteSource random_e8m0_scales(uint64_t key, double mean_square);
+
+// Of those codes, and of evenly spread E2M1 codes.
+inline constexpr double kE4m3MeanSquare = [] {
+  double sum = 0;
+  for (int neighbour = 0; neighbour < 4; ++neighbour) {
+    for (int code = 0; code < 128; ++code) {
+      const double value = e4m3_magnitude(std::min(code | (neighbour << 5), 0x7E));
+      sum += value * value;
+    }
+  }
+  return sum / (4 * 128);
+}();
+inline constexpr double kE2m1MeanSquare = (0 + 0.25 + 1 + 2.25 + 4 + 9 + 16 + 36) / 8;
 
 }  // namespace sluice

@@ -1,5 +1,8 @@
 #include "checkpoint/synthetic.h"
 
+#include <fmt/ranges.h>
+
+#include <ranges>
 #include <utility>
 
 #include "base/fail.h"
@@ -31,9 +34,15 @@ std::unique_ptr<BoundCheckpoint> bind_synthetic(const SyntheticSpec& spec, const
 }  // namespace
 
 SyntheticSpec named_synthetic_spec(const std::string& name) {
-  if (name == "synthetic:tiny") return {.name = name};
-  const bool full = name == "synthetic:full";
-  if (!full && name != "synthetic:slice") {
+  const size_t split = name.find(':', name.find(':') + 1);
+  const std::string size = name.substr(0, split);
+  const auto format = checkpoint_formats().find(split == std::string::npos ? "release" : name.substr(split + 1));
+  if (format == checkpoint_formats().end()) {
+    fail("there is no model '{}': the formats are {}", name, fmt::join(std::views::keys(checkpoint_formats()), ", "));
+  }
+  if (size == "synthetic:tiny") return {.format = format->second, .name = name};
+  const bool full = size == "synthetic:full";
+  if (!full && size != "synthetic:slice") {
     fail("there is no model '{}': choose synthetic:tiny, synthetic:slice or synthetic:full", name);
   }
   return {.layers = full ? 60 : 14,
@@ -44,6 +53,7 @@ SyntheticSpec named_synthetic_spec(const std::string& name) {
           .expert_width = 3072,
           .dense_width = 12288,
           .vocabulary = 200064,
+          .format = format->second,
           .full_size_tower = true,
           .name = name};
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Checkpoints with random weights, in the release's layout. A tensor's bytes are a pure function of the spec, its
+// Checkpoints with random weights, in a published layout. A tensor's bytes are a pure function of the spec, its
 // name and the offset, and are made as they are read, so a checkpoint of any size takes no storage.
 
 #include <cstdint>
@@ -11,7 +11,7 @@
 
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/layout.h"
+#include "checkpoint/publications.h"
 
 namespace sluice {
 
@@ -48,7 +48,7 @@ struct SyntheticSpec {
 };
 
 // "synthetic:tiny" has the sizes above, "synthetic:full" the release's, and "synthetic:slice" the release's with one
-// dense and 13 MoE layers.
+// dense and 13 MoE layers. A colon and one of checkpoint_formats() may follow.
 SyntheticSpec named_synthetic_spec(const std::string& name);
 
 std::unique_ptr<Checkpoint> make_synthetic_checkpoint(const SyntheticSpec& spec);

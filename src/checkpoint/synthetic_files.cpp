@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/fail.h"
+#include "checkpoint/config_writer.h"
 #include "checkpoint/json.h"
 #include "checkpoint/synthetic_chat.h"
 
@@ -134,29 +135,6 @@ std::string vision_config(const SyntheticSpec& spec) {
                      spec.hidden_width, kPatchMerging);
 }
 
-// The key and its value, with a leading comma.
-std::string quantization_entry(const SyntheticSpec& spec) {
-  if (spec.format == CheckpointFormat::kBf16) return "";
-  std::string routers;
-  for (int layer = spec.dense_layers; layer < spec.layers; ++layer) {
-    routers += fmt::format("\n      \"language_model.model.layers.{}.block_sparse_moe.gate\",", layer);
-  }
-  constexpr std::string_view kNvfp4Experts = R"(,
-    "group_size": 16,
-    "moe_quant_algo": "NVFP4",
-    "moe_quant_format": "nvfp4-pack-quantized")";
-  return fmt::format(R"(,
-  "quantization_config": {{
-    "quant_method": "mxfp8",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [1, 32],
-    "ignored_layers": [{}
-      "lm_head", "model.embed_tokens", "multi_modal_projector", "patch_merge_mlp", "vision_tower"
-    ]{}
-  }})",
-                     routers, spec.format == CheckpointFormat::kRelease ? kNvfp4Experts : "");
-}
-
 GivenFile generated_config(const SyntheticSpec& spec, const TokenIds& ids) {
   if (spec.layers < 1 || spec.layers > kMaxLayers)
     fail("there must be 1 to {} layers, not {}", kMaxLayers, spec.layers);
@@ -164,7 +142,8 @@ GivenFile generated_config(const SyntheticSpec& spec, const TokenIds& ids) {
     fail("there cannot be {} dense layers among {} layers", spec.dense_layers, spec.layers);
   }
   const int vocabulary = spec.vocabulary != 0 ? spec.vocabulary : round_up(ids.count, kVocabularyMultiple);
-  return {"the generated config", fmt::format(R"({{
+  const std::string name = "the generated config";
+  std::string text = fmt::format(R"({{
   "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
   "model_type": "minimax_m3_vl",
   "torch_dtype": "bfloat16",
@@ -177,11 +156,17 @@ GivenFile generated_config(const SyntheticSpec& spec, const TokenIds& ids) {
   "projector_hidden_act": "gelu",
   "multimodal_projector_bias": true,
   "vision_feature_layer": -1,
-  "vision_feature_select_strategy": "full"{}
+  "vision_feature_select_strategy": "full"
 }}
 )",
-                                              text_config(spec, vocabulary), vision_config(spec), kPatchMerging,
-                                              ids.image, ids.video, spec.hidden_width, quantization_entry(spec))};
+                                 text_config(spec, vocabulary), vision_config(spec), kPatchMerging, ids.image,
+                                 ids.video, spec.hidden_width);
+  const ModelConfig model = parse_model_config(text, name);
+  if (naming_of(spec.format) == Naming::kStacked) return {name, mlx_config(text, model, spec.format)};
+  if (const std::string entry = quantization_config(model, spec.format); !entry.empty()) {
+    text.insert(text.rfind("\n}"), ",\n  \"quantization_config\": " + entry);
+  }
+  return {name, text};
 }
 
 std::string generation_config(const TokenIds& ids) {

@@ -50,7 +50,8 @@ double gain(const ModelConfig& config, Role role) {
       return kLogitDeviation;
     case Role::kAttentionOutput:
       return std::sqrt(kAttentionVariance / layers);
-    case Role::kMlpInput:
+    case Role::kDenseInput:
+    case Role::kSharedInput:
     case Role::kExpertInput:
       return kMlpInputDeviation;
     case Role::kDenseOutput:
@@ -100,13 +101,14 @@ class RandomFiller final : public LayoutVisitor {
     return nullptr;
   }
 
-  StoredLinear linear(const std::string& module, Role role, int rows, int columns) override {
-    const Format& format = format_of(module_format(format_, role));
-    const double deviation = role == Role::kEmbedding ? 1 : gain(*config_, role) / std::sqrt(columns);
-    const std::vector<Part> parts = format.parts(rows, columns);
-    std::vector<ByteSource> sources = format.random_parts(random_key(seed_, module), deviation);
+  StoredLinear linear(const Module& module) override {
+    const Coding coding = module_coding(format_, module, *config_);
+    const double deviation =
+        module.role == Role::kEmbedding ? 1 : gain(*config_, module.role) / std::sqrt(module.columns);
+    const std::vector<Part> parts = coding.format->parts(module.rows, module.columns, coding);
+    std::vector<ByteSource> sources = coding.format->random_parts(random_key(seed_, module.name), deviation, coding);
     for (size_t part = 0; part < parts.size(); ++part) {
-      tensors_->add(std::make_unique<RandomTensor>(parts[part].header(module), std::move(sources[part])));
+      tensors_->add(std::make_unique<RandomTensor>(module.header(parts[part]), std::move(sources[part])));
     }
     return {};
   }
@@ -126,9 +128,12 @@ TensorTable make_random_tensors(const ModelConfig& config, const std::optional<V
   if (experts > kMaxRoutedExperts) {
     fail("a synthetic checkpoint may have {} experts over all its layers, not {}", kMaxRoutedExperts, experts);
   }
+  if (format == CheckpointFormat::kExl3 && config.vocabulary % kWidthMultiple != 0) {
+    fail("an EXL3 head needs a vocabulary that is a multiple of {}, not {}", kWidthMultiple, config.vocabulary);
+  }
   TensorTable tensors("the synthetic checkpoint");
   RandomFiller filler(config, format, seed, tensors);
-  visit_text_model(config, filler);
+  visit_text_model(config, naming_of(format), filler);
   if (vision) visit_vision_tower(*vision, config.hidden_width, filler);
   return tensors;
 }

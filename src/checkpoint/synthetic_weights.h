@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "checkpoint/layout.h"
+#include "checkpoint/publications.h"
 #include "checkpoint/tensor_table.h"
 
 namespace sluice {

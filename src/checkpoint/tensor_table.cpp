@@ -73,6 +73,12 @@ void TensorTable::add(std::unique_ptr<ListedTensor> tensor) {
   tensors_.push_back(std::move(tensor));
 }
 
+const ListedTensor& TensorTable::at(std::string_view name) const {
+  const ListedTensor* tensor = find(name);
+  if (tensor == nullptr) fail("{}: tensor {} is missing", source_, name);
+  return *tensor;
+}
+
 const ListedTensor* TensorTable::find(std::string_view name) const {
   const auto found = by_name_.find(name);
   return found == by_name_.end() ? nullptr : found->second;

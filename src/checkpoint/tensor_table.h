@@ -53,6 +53,7 @@ class TensorTable {
   const std::string& source() const { return source_; }
   void add(std::unique_ptr<ListedTensor> tensor);
   const ListedTensor* find(std::string_view name) const;  // or null
+  const ListedTensor& at(std::string_view name) const;    // refuses one that is missing
   const std::vector<std::unique_ptr<ListedTensor>>& all() const { return tensors_; }
 
  private:

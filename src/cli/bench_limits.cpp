@@ -11,7 +11,7 @@ struct Size {
   double weights = 0;
 
   void add(const StoredLinear& linear) {
-    for (const Tensor* tensor : {linear.codes, linear.scales}) {
+    for (const Tensor* tensor : {linear.codes, linear.scales, linear.biases}) {
       if (tensor != nullptr) bytes += static_cast<double>(tensor->bytes());
     }
     weights += static_cast<double>(linear.rows) * linear.columns;

@@ -109,16 +109,14 @@ void run_synth(SynthArguments arguments, bool vocabulary_given) {
 }  // namespace
 
 void add_synth_command(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("synth", "Write a checkpoint of random weights in the release's layout");
+  CLI::App& command = *app.add_subcommand("synth", "Write a checkpoint of random weights in a published layout");
   const auto arguments = std::make_shared<SynthArguments>();
   SyntheticSpec& spec = arguments->spec;
 
   command.add_option("DIR", arguments->folder, "A new or empty folder")->required()->type_name("");
   const std::vector<CLI::Option*> shape_flags = add_shape_flags(command, spec);
-  add_choice(
-      command, "--format", spec.format,
-      {{"release", CheckpointFormat::kRelease}, {"mxfp8", CheckpointFormat::kMxfp8}, {"bf16", CheckpointFormat::kBf16}},
-      "release (the default: NVFP4 experts, otherwise MXFP8), mxfp8 or bf16");
+  add_choice(command, "--format", spec.format, checkpoint_formats(),
+             "release (the default), mxfp8, bf16, modelopt, mxfp4, fp8, mix34, mix256k or exl3");
   command.add_option("--seed", spec.seed, "The same seed gives the same bytes (default: 0)")
       ->transform(whole_number(0, std::numeric_limits<int>::max()))
       ->type_name("N");

@@ -37,7 +37,8 @@ Decoder::Decoder(Backend& backend, const ModelConfig& config, const DenseWeights
 }
 
 void Decoder::embed(const Tile& tile) {
-  backend_.gather({weights_.embedding, tile.tokens, tile.rows.count, config_.hidden_width, tile.residual});
+  backend_.gather({weights_.embedding, tile.tokens, tile.rows.count, config_.hidden_width, tile.residual,
+                   weights_.affine_embedding});
   add_norm(tile, nullptr, 0, weights_.layers.front().input_norm);
 }
 

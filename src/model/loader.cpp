@@ -6,9 +6,8 @@
 #include <mutex>
 #include <utility>
 
-#include "base/fail.h"
 #include "base/units.h"
-#include "ops/pack.h"
+#include "model/row_reader.h"
 #include "ops/route.h"
 
 namespace sluice {
@@ -20,31 +19,9 @@ constexpr int kMaxThreads = 64;
 // An SSD needs several reads in flight, however few the cores.
 constexpr int kFewestThreads = 8;
 
-// A buffer for some rows of one module.
-class RowReader {
- public:
-  // Rows past the module's last are zeros.
-  StoredRows read(const StoredLinear& source, int first, int rows) {
-    const int real = std::clamp(source.rows - first, 0, rows);
-    const auto read_part = [&](const Tensor* tensor, size_t row_bytes, std::vector<std::byte>& buffer, auto find_bad) {
-      buffer.resize(std::max(buffer.size(), rows * row_bytes));
-      std::fill_n(buffer.data() + real * row_bytes, (rows - real) * row_bytes, std::byte{0});
-      const std::span stored(buffer.data(), real * row_bytes);
-      if (stored.empty()) return;
-      tensor->read(first * row_bytes, stored);
-      if (const auto fault = find_bad(source.format, stored)) {
-        fail("{} holds {}, in rows {} to {}", tensor->label(), *fault, first, first + real - 1);
-      }
-    };
-    read_part(source.codes, stored_code_bytes(source.format, source.columns), codes_, find_bad_code);
-    read_part(source.scales, stored_scale_bytes(source.format, source.columns), scales_, find_bad_scale);
-    return {codes_.data(), scales_.data(), read_output_scale(source)};
-  }
-
- private:
-  std::vector<std::byte> codes_;
-  std::vector<std::byte> scales_;
-};
+int rows_per_piece(const MatrixShape& shape) {
+  return kStripRows * static_cast<int>(std::max<uint64_t>(kPieceBytes / shape.strip_bytes(), 1));
+}
 
 std::vector<Bf16> split_into_terms(const std::vector<float>& weights, const MatrixShape& shape) {
   const size_t columns = shape.columns;
@@ -85,29 +62,53 @@ Loader::Loader(Device& device, int threads)
 
 Loader::~Loader() = default;
 
+void Loader::put(std::byte* to, const std::byte* from, size_t bytes, bool on_host) {
+  on_host ? static_cast<void>(std::memcpy(to, from, bytes)) : device_.copy_now(to, from, bytes);
+}
+
 void Loader::add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, bool on_host,
                       const PackRows& pack) {
-  const auto put = [this, on_host](std::byte* to, const std::byte* from, size_t bytes) {
-    on_host ? static_cast<void>(std::memcpy(to, from, bytes)) : device_.copy_now(to, from, bytes);
-  };
-  const int step = kStripRows * static_cast<int>(std::max<uint64_t>(kPieceBytes / shape.strip_bytes(), 1));
+  const int step = rows_per_piece(shape);
+  const size_t strip_scale_bytes = sizeof(float) * output_scales_per_strip(shape.format);
   for (int first = 0; first < rows; first += step) {
-    const MatrixShape part{shape.format, std::min(step, rows - first), shape.columns};
+    MatrixShape part = shape;
+    part.rows = std::min(step, rows - first);
     const size_t strip = (first_row + first) / kStripRows;
-    pieces_.push_back({part.bytes(), [=, this](Workspace& workspace) {
-                         std::byte* packed = workspace.staging(device_, part.bytes());
+    const size_t tile_bytes = part.output_scales_offset();
+    const size_t scale_bytes = part.strips() * strip_scale_bytes;
+    pieces_.push_back({tile_bytes + scale_bytes, [=, this](Workspace& workspace) {
+                         std::byte* packed = workspace.staging(device_, tile_bytes + scale_bytes);
                          pack(workspace, first, part, packed);
-                         put(matrix + strip * shape.strip_bytes(), packed, part.output_scales_offset());
-                         if (!has_output_scales(shape.format)) return;
-                         constexpr size_t kStripScaleBytes = 2 * sizeof(float);
-                         put(matrix + shape.output_scales_offset() + strip * kStripScaleBytes,
-                             packed + part.output_scales_offset(), part.strips() * kStripScaleBytes);
+                         put(matrix + strip * shape.strip_bytes(), packed, tile_bytes, on_host);
+                         if (scale_bytes == 0) return;
+                         put(matrix + shape.output_scales_offset() + strip * strip_scale_bytes, packed + tile_bytes,
+                             scale_bytes, on_host);
                        }});
   }
 }
 
+void Loader::add_trellis(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
+                         bool on_host) {
+  int module = 0;
+  for (int row = 0; row < first_row; ++module) row += shape.modules[module].rows;
+  add_rows({shape.format, source.rows, source.columns, {shape.modules[module]}}, matrix + shape.module_offset(module),
+           0, source.rows, on_host,
+           [&source](Workspace& workspace, int first, const MatrixShape& part, std::byte* out) {
+             pack_trellis({part.rows, source.bits}, part.columns,
+                          workspace.readers[0].read_trellis(source, first, part.rows), out);
+           });
+  const auto add_factors = [&](const Tensor& factors, std::byte* place) {
+    pieces_.push_back({factors.bytes(), [=, this, &factors](Workspace& workspace) {
+                         put(place, workspace.readers[0].read_factors(factors).data(), factors.bytes(), on_host);
+                       }});
+  };
+  add_factors(*source.input_factors, matrix + shape.input_factors_offset(module));
+  add_factors(*source.scales, matrix + shape.output_factors_offset() + first_row * sizeof(uint16_t));
+}
+
 void Loader::add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
                         bool on_host) {
+  if (shape.format == WeightFormat::kTrellis) return add_trellis(source, shape, matrix, first_row, on_host);
   add_rows(shape, matrix, first_row, round_up(source.rows, kWidthMultiple), on_host,
            [&source](Workspace& workspace, int first, const MatrixShape& part, std::byte* out) {
              pack_matrix(part, workspace.readers[0].read(source, first, part.rows), out);
@@ -115,6 +116,10 @@ void Loader::add_linear(const StoredLinear& source, const MatrixShape& shape, st
 }
 
 void Loader::add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix, bool on_host) {
+  if (shape.format == WeightFormat::kTrellis) {
+    add_trellis(source.gate, shape, matrix, 0, on_host);
+    return add_trellis(source.up, shape, matrix, source.gate.rows, on_host);
+  }
   add_rows(shape, matrix, 0, shape.rows, on_host,
            [&source](Workspace& workspace, int first, const MatrixShape& part, std::byte* out) {
              pack_gated_matrix(part, workspace.readers[0].read(source.gate, first / 2, part.rows / 2),

@@ -47,6 +47,10 @@ class Loader {
   void add_rows(const MatrixShape& shape, std::byte* matrix, int first_row, int rows, bool on_host,
                 const PackRows& pack);
 
+  void add_trellis(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
+                   bool on_host);
+  void put(std::byte* to, const std::byte* from, size_t bytes, bool on_host);
+
   Device& device_;
   ThreadPool pool_;
   std::vector<Workspace> workspaces_;

@@ -22,7 +22,8 @@ OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
           .picks_per_row = config.experts_per_token,
           .kv_heads = config.kv_heads,
           .max_blocks = max_blocks(limits),
-          .vocabulary = config.vocabulary};
+          .vocabulary = config.vocabulary,
+          .trellis = config.trellis};
 }
 
 PassLimits prompt_limits(const ModelLimits& limits) {

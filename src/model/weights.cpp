@@ -1,29 +1,49 @@
 #include "model/weights.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <mutex>
 #include <optional>
 #include <utility>
 
 #include "base/cutter.h"
+#include "base/log.h"
 #include "model/loader.h"
 #include "ops/route.h"
 
 namespace sluice {
 namespace {
 
-MatrixShape shape_of(const StoredLinear& linear) {
-  return {linear.format, round_up(linear.rows, kWidthMultiple), linear.columns};
+// The modules have one format and one input, and go one below the other.
+MatrixShape shape_of(std::span<const StoredLinear* const> modules) {
+  MatrixShape shape{modules.front()->format, 0, modules.front()->columns};
+  for (size_t index = 0; index < modules.size(); ++index) {
+    shape.rows += round_up(modules[index]->rows, kWidthMultiple);
+    if (shape.format == WeightFormat::kTrellis) shape.modules.at(index) = {modules[index]->rows, modules[index]->bits};
+  }
+  return shape;
 }
 
-MatrixShape gated_shape_of(const StoredMlp& mlp) { return {mlp.gate.format, 2 * mlp.gate.rows, mlp.gate.columns}; }
+MatrixShape gated_shape_of(const StoredMlp& mlp) { return shape_of(std::array{&mlp.gate, &mlp.up}); }
 
-ExpertShape expert_shape_of(const StoredMlp& mlp) { return {gated_shape_of(mlp), shape_of(mlp.down)}; }
+ExpertShape expert_shape_of(const StoredMlp& mlp) { return {gated_shape_of(mlp), shape_of(std::array{&mlp.down})}; }
 
 void add_experts(Loader& loader, const Checkpoint& checkpoint, std::span<const ExpertRead> reads) {
   for (const ExpertRead& read : reads) {
     const StoredMlp& mlp = checkpoint.weights().layers[read.layer].experts[read.expert];
     loader.add_expert(mlp, expert_shape_of(mlp), read.place, read.on_host);
+  }
+}
+
+void log_notices(const StoredModel& model) {
+  if (!model.lossy_formats.empty()) {
+    log_warning(fmt::format(
+        "this checkpoint is a lossy conversion ({}), so its replies differ from those of MiniMax's own weights",
+        fmt::join(model.lossy_formats, ", ")));
+  }
+  if (!model.drafters.empty()) {
+    log_info(fmt::format("drafters in the checkpoint, which are not loaded: {}", fmt::join(model.drafters, ", ")));
   }
 }
 
@@ -37,9 +57,14 @@ class Placer {
 
   DenseWeights model(const StoredModel& stored) {
     DenseWeights weights;
-    std::byte* embedding = take(stored.embedding->bytes());
-    if (loader_ != nullptr) loader_->add_bytes(*stored.embedding, embedding);
-    weights.embedding = reinterpret_cast<const Bf16*>(embedding);
+    if (stored.embedding_scales == nullptr) {
+      weights.embedding = copied<Bf16>(*stored.embedding);
+    } else {
+      weights.affine_embedding = {
+          copied<uint8_t>(*stored.embedding), copied<Bf16>(*stored.embedding_scales),
+          copied<Bf16>(*stored.embedding_biases),
+          static_cast<int>(stored.embedding->bytes() * sizeof(Bf16) / stored.embedding_scales->bytes())};
+    }
     for (size_t index = 0; index < stored.layers.size(); ++index) {
       weights.layers.push_back(layer(stored.layers[index], config_.layers[index]));
     }
@@ -75,10 +100,11 @@ class Placer {
   std::vector<Matrix> joined(const std::vector<const StoredLinear*>& modules) {
     std::vector<Matrix> matrices;
     for (auto first = modules.begin(); first != modules.end();) {
-      const auto end = std::find_if(first, modules.end(),
-                                    [&](const StoredLinear* next) { return next->format != (*first)->format; });
-      MatrixShape shape = shape_of(**first);
-      std::for_each(first + 1, end, [&](const StoredLinear* next) { shape.rows += next->rows; });
+      auto end = std::find_if(first, modules.end(),
+                              [&](const StoredLinear* next) { return next->format != (*first)->format; });
+      if ((*first)->format == WeightFormat::kTrellis)
+        end = first + std::min<ptrdiff_t>(end - first, kMaxTrellisModules);
+      const MatrixShape shape = shape_of({first, end});
       std::byte* place = take(shape.bytes());
       for (int row = 0; first != end; row += (*first++)->rows) {
         if (loader_ != nullptr) loader_->add_linear(**first, shape, place, row);
@@ -100,6 +126,13 @@ class Placer {
     std::byte* place = take(shape.bytes());
     if (loader_ != nullptr) loader_->add_router(tensor, shape, place);
     return {shape, place};
+  }
+
+  template <typename T>
+  const T* copied(const Tensor& tensor) {
+    std::byte* place = take(tensor.bytes());
+    if (loader_ != nullptr) loader_->add_bytes(tensor, place);
+    return reinterpret_cast<const T*>(place);
   }
 
   const float* floats(const Tensor& tensor, size_t count) {
@@ -126,6 +159,7 @@ uint64_t Weights::dense_bytes(const Checkpoint& checkpoint) {
 Weights::Weights(Device& device, const Checkpoint& checkpoint, std::span<const ExpertRead> experts, int threads,
                  const Progress& progress)
     : memory_(device.allocate(dense_bytes(checkpoint))) {
+  log_notices(checkpoint.weights());
   Loader loader(device, threads);
   dense_ = Placer(checkpoint.config(), memory_.get(), &loader).model(checkpoint.weights());
   add_experts(loader, checkpoint, experts);

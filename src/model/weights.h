@@ -6,6 +6,7 @@
 #include "checkpoint/checkpoint.h"
 #include "device/device.h"
 #include "experts/expert_layout.h"
+#include "ops/gather.h"
 
 namespace sluice {
 
@@ -27,6 +28,7 @@ struct LayerWeights {
 
 struct DenseWeights {
   const Bf16* embedding = nullptr;
+  AffineTable affine_embedding;  // in its place
   std::vector<LayerWeights> layers;
   const float* final_norm = nullptr;
   Matrix head;  // its rows are padded with zeros

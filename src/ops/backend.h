@@ -30,6 +30,7 @@ struct OpLimits {
   int kv_heads = 0;
   int max_blocks = 0;
   int vocabulary = 0;
+  bool trellis = false;  // a trellis matrix may then have 2 * widest_input rows, or any number if its output is fp32
 };
 
 // The operations, on one device. Each header above states one's arithmetic. Pointers are to the device's memory and

@@ -2,7 +2,7 @@
 
 // The routed experts: out[r][i] = bf16(down * bf16(swiglu(gate * input[r], up * input[r]))) for the expert picks[r][i].
 //
-// Prompt rows, and experts in other formats than NVFP4, are computed as the linear operation computes prompt rows.
+// Prompt rows, and experts in other formats than NVFP4, are computed as the linear operation computes such rows.
 // Reply rows of NVFP4 experts give the same bits on every back end, so an expert may run wherever it sits. Each of
 // their two products is, for one output:
 //
@@ -15,9 +15,7 @@
 
 #include <cstdint>
 
-#include "ops/exact_math.h"
-#include "ops/matrix.h"
-#include "ops/rows.h"
+#include "ops/linear.h"
 
 namespace sluice {
 
@@ -84,5 +82,16 @@ struct ExpertMlpArgs {
   Swiglu swiglu;
   Bf16* out = nullptr;  // [rows][picks_per_row][hidden width]
 };
+
+// The two products as linear operations with a row for each pick, whose matrices have no address yet.
+inline LinearArgs gated_product(const ExpertMlpArgs& args, Bf16* inner) {
+  return {
+      args.kind, args.rows * args.picks_per_row, args.input, {args.shape.gate_up}, LinearOutput::kSwiglu, args.swiglu,
+      inner,     args.shape.inner_width()};
+}
+inline LinearArgs down_product(const ExpertMlpArgs& args, const Bf16* inner) {
+  return {args.kind, args.rows * args.picks_per_row, inner, {args.shape.down}, LinearOutput::kBf16, {},
+          args.out,  args.shape.hidden_width()};
+}
 
 }  // namespace sluice

@@ -6,6 +6,19 @@
 
 namespace sluice {
 
+// A table of 8-bit affine codes, row-major, with a scale and a bias for each `group` values.
+struct AffineTable {
+  const uint8_t* codes = nullptr;
+  const Bf16* scales = nullptr;
+  const Bf16* biases = nullptr;
+  int group = 0;
+
+  SLUICE_HOST_DEVICE Bf16 operator[](size_t index) const {
+    return to_bf16(static_cast<float>(codes[index]) * to_float(scales[index / group]) +
+                   to_float(biases[index / group]));
+  }
+};
+
 // out[r] = table[indices[r]]: the embedding, and the rows that go on to the head.
 struct GatherArgs {
   const Bf16* table = nullptr;       // [any][width]
@@ -13,6 +26,7 @@ struct GatherArgs {
   int rows = 0;
   int width = 0;
   Bf16* out = nullptr;  // [rows][width]
+  AffineTable affine;   // read if `table` is null
 };
 
 }  // namespace sluice

@@ -4,8 +4,12 @@
 #include <array>
 #include <cstring>
 
+#include "ops/trellis.h"
+
 namespace sluice {
 namespace {
+
+using enum WeightFormat;
 
 // Nibbles 0 1 2 3 4 5 6 7 of each 32-bit word become 0 2 4 6 1 3 5 7.
 uint64_t separate_even_and_odd(uint64_t nibbles) {
@@ -15,41 +19,77 @@ uint64_t separate_even_and_odd(uint64_t nibbles) {
   return nibbles ^ moved ^ (moved << 8);
 }
 
-// Places the 64 columns of row g + 8 * half in a tile.
+// The 16 codes of three bits at `from`, in a nibble each.
+uint64_t spread_to_nibbles(const std::byte* from) {
+  uint64_t codes = 0;
+  std::memcpy(&codes, from, 6);
+  codes = (codes & 0xFFFFFF000000) << 8 | (codes & 0xFFFFFF);
+  codes = (codes & 0x00FFF00000FFF000) << 4 | (codes & 0x00000FFF00000FFF);
+  codes = (codes & 0x0FC00FC00FC00FC0) << 2 | (codes & 0x003F003F003F003F);
+  return (codes & 0x3838383838383838) << 1 | (codes & 0x0707070707070707);
+}
+
+// Half 0 must come first, since half 1 adds to its words.
+void pack_affine3_lane(const std::byte* codes, size_t half, std::byte* lane_words) {
+  const uint64_t nibbles = separate_even_and_odd(spread_to_nibbles(codes));
+  const auto low = static_cast<uint32_t>(nibbles);
+  const auto high = static_cast<uint32_t>(nibbles >> 32);
+  std::array words{low, high, low};
+  for (size_t i = 0; i < words.size(); ++i) {
+    std::byte* place = lane_words + i * kTileBytesPerBit;
+    if (half == 1) {
+      if (i < 2) std::memcpy(&words[i], place, sizeof(uint32_t));
+      words[i] |= high << (3 - i) & 0x88888888;
+    }
+    std::memcpy(place, &words[i], sizeof(uint32_t));
+  }
+}
+
+// These two place the 64 columns of row g + 8 * half in a tile.
 template <WeightFormat kFormat>
-void pack_tile_row(const std::byte* codes, const std::byte* scales, size_t half, size_t g, std::byte* tile) {
-  std::byte* tile_scales = tile + tile_code_bytes(kFormat);
-  if constexpr (kFormat == WeightFormat::kBf16) {
+void pack_codes(const std::byte* codes, size_t half, size_t g, std::byte* tile) {
+  if constexpr (kFormat == kBf16) {
     for (size_t t = 0; t < 4; ++t) {
       for (size_t i = 0; i < 2; ++i) {
         std::memcpy(tile + (((half * 2 + i) * 8 + g) * 4 + t) * 16, codes + (t * 2 + i) * 16, 16);
       }
     }
-  } else if constexpr (kFormat == WeightFormat::kMxfp8) {
+  } else if constexpr (code_bits(kFormat) == 8) {
     std::memcpy(tile + (half * 8 + g) * 64, codes, 64);
-    for (size_t block = 0; block < 2; ++block) tile_scales[(g * 2 + block) * 2 + half] = scales[block];
-  } else {
+  } else if constexpr (code_bits(kFormat) == 4) {
     std::array<uint64_t, 4> blocks{};
     std::memcpy(blocks.data(), codes, sizeof blocks);
     for (uint64_t& block : blocks) block = separate_even_and_odd(block);
-    for (size_t t = 0; t < 4; ++t) {
-      const size_t place = (g * 4 + t) * 2 + half;
-      std::memcpy(tile + place * 8, &blocks[t], 8);
-      tile_scales[place] = scales[t];
+    for (size_t t = 0; t < 4; ++t) std::memcpy(tile + ((g * 4 + t) * 2 + half) * 8, &blocks[t], 8);
+  } else {
+    for (size_t t = 0; t < 4; ++t) pack_affine3_lane(codes + t * 6, half, tile + (g * 4 + t) * sizeof(uint32_t));
+  }
+}
+
+// `offset` is that of the tile's first scale among the stored ones.
+template <WeightFormat kFormat>
+void pack_scales(const StoredRows& source, size_t offset, size_t half, size_t g, std::byte* tile_scales) {
+  if constexpr (is_affine(kFormat)) {
+    std::memcpy(tile_scales + (g * 4 + half) * sizeof(Bf16), source.scales + offset, sizeof(Bf16));
+    std::memcpy(tile_scales + (g * 4 + 2 + half) * sizeof(Bf16), source.biases + offset, sizeof(Bf16));
+  } else if constexpr (constexpr size_t kBlocks = tile_scale_bytes(kFormat) / kStripRows; kBlocks > 0) {
+    for (size_t block = 0; block < kBlocks; ++block) {
+      tile_scales[(g * kBlocks + block) * 2 + half] = source.scales[offset + block];
     }
   }
 }
 
+// `source` is a copy, which the stores cannot alias.
 template <WeightFormat kFormat>
-void pack_half_strip(const MatrixShape& shape, const StoredRows& source, size_t first_row, size_t half,
-                     std::byte* strip) {
+void pack_half_strip(int columns, const StoredRows source, size_t first_row, size_t half, std::byte* strip) {
   for (size_t g = 0; g < kHalfStripRows; ++g) {
-    const std::byte* codes = source.codes + (first_row + g) * stored_code_bytes(kFormat, shape.columns);
-    const std::byte* scales = source.scales + (first_row + g) * stored_scale_bytes(kFormat, shape.columns);
-    for (std::byte* tile = strip; tile != strip + shape.strip_bytes(); tile += tile_bytes(kFormat)) {
-      pack_tile_row<kFormat>(codes, scales, half, g, tile);
-      codes += stored_code_bytes(kFormat, kTileColumns);
-      scales += stored_scale_bytes(kFormat, kTileColumns);
+    const std::byte* codes = source.codes + (first_row + g) * stored_code_bytes(kFormat, columns);
+    const size_t row_scales = (first_row + g) * stored_scale_bytes(kFormat, columns, source.group);
+    std::byte* tile = strip;
+    for (int column = 0; column < columns; column += kTileColumns, tile += tile_bytes(kFormat)) {
+      pack_codes<kFormat>(codes + stored_code_bytes(kFormat, column), half, g, tile);
+      pack_scales<kFormat>(source, row_scales + stored_scale_bytes(kFormat, column, source.group), half, g,
+                           tile + tile_code_bytes(kFormat));
     }
   }
 }
@@ -57,22 +97,26 @@ void pack_half_strip(const MatrixShape& shape, const StoredRows& source, size_t 
 // Fills one half of every strip, taking 8 source rows and then moving `row_step` on.
 void pack_halves(const MatrixShape& shape, const StoredRows& source, size_t first_row, size_t row_step, size_t half,
                  std::byte* out) {
-  const auto pack = shape.format == WeightFormat::kBf16    ? pack_half_strip<WeightFormat::kBf16>
-                    : shape.format == WeightFormat::kMxfp8 ? pack_half_strip<WeightFormat::kMxfp8>
-                                                           : pack_half_strip<WeightFormat::kNvfp4>;
+  const auto pack = with_format(shape.format, [](auto format) { return pack_half_strip<format()>; });
+  const size_t scale_bytes = sizeof(float) * output_scales_per_strip(shape.format) / 2;
   for (size_t strip = 0; strip < static_cast<size_t>(shape.strips()); ++strip) {
-    pack(shape, source, first_row + strip * row_step, half, out + strip * shape.strip_bytes());
-    if (has_output_scales(shape.format)) {
-      std::byte* place = out + shape.output_scales_offset() + (strip * 2 + half) * sizeof(float);
-      std::memcpy(place, &source.output_scale, sizeof(float));
-    }
+    const size_t row = first_row + strip * row_step;
+    pack(shape.columns, source, row, half, out + strip * shape.strip_bytes());
+    const void* scales = &source.output_scale;
+    if (shape.format == kFp8) scales = source.scales + row * sizeof(float);
+    std::memcpy(out + shape.output_scales_offset() + (strip * 2 + half) * scale_bytes, scales, scale_bytes);
   }
 }
 
 // Written without an early exit, so that it vectorises.
-uint8_t largest_byte(std::span<const std::byte> bytes, uint8_t mask) {
-  uint8_t largest = 0;
-  for (const std::byte value : bytes) largest = std::max<uint8_t>(largest, static_cast<uint8_t>(value) & mask);
+template <typename Word>
+Word largest_word(std::span<const std::byte> bytes, Word mask) {
+  Word largest = 0;
+  for (size_t offset = 0; offset + sizeof(Word) <= bytes.size(); offset += sizeof(Word)) {
+    Word word = 0;
+    std::memcpy(&word, bytes.data() + offset, sizeof word);
+    largest = std::max<Word>(largest, word & mask);
+  }
   return largest;
 }
 
@@ -88,15 +132,43 @@ void pack_gated_matrix(const MatrixShape& shape, const StoredRows& gate, const S
   pack_halves(shape, up, 0, kHalfStripRows, 1, out);
 }
 
+// A block's stream takes each little-endian word from its top bit down, so byte i of the stream is stored at i ^ 3.
+void pack_trellis(const TrellisModule& module, int columns, const std::byte* blocks, std::byte* out) {
+  constexpr size_t kBlocksPerTile = kTileColumns / kStripRows;
+  const size_t bits = module.bits;
+  const size_t block_bytes = kTrellisLanes * bits;
+  const size_t strips = module.rows / kStripRows;
+  const size_t column_step = strips * block_bytes;
+  for (size_t strip = 0; strip < strips; ++strip) {
+    for (size_t first = 0; first < static_cast<size_t>(columns / kStripRows); first += kBlocksPerTile) {
+      const std::byte* from = blocks + first * column_step + strip * block_bytes;
+      for (size_t plane = 0; plane < bits; ++plane) {
+        for (size_t lane = 0; lane < kTrellisLanes; ++lane) {
+          const size_t place = ((lane + 1) * bits - 1 - plane) ^ 3;
+          for (size_t block = 0; block < kBlocksPerTile; ++block) *out++ = from[block * column_step + place];
+        }
+      }
+    }
+  }
+}
+
 std::optional<std::string_view> find_bad_code(WeightFormat format, std::span<const std::byte> codes) {
-  if (format == WeightFormat::kMxfp8 && largest_byte(codes, 0x7F) == 0x7F) return "a NaN code";
+  if ((format == kMxfp8 || format == kFp8) && largest_word<uint8_t>(codes, 0x7F) == 0x7F) return "a NaN code";
   return std::nullopt;
 }
 
 std::optional<std::string_view> find_bad_scale(WeightFormat format, std::span<const std::byte> scales) {
-  const uint8_t largest = largest_byte(scales, 0xFF);
-  if (format == WeightFormat::kMxfp8 && largest > kMaxMxfp8ScaleByte) return "a scale that is NaN or above 2^7";
-  if (format == WeightFormat::kNvfp4 && largest >= 0x7F) return "a scale that is NaN or negative";
+  if ((format == kMxfp8 || format == kMxfp4) && largest_word<uint8_t>(scales, 0xFF) > kMaxMxfp8ScaleByte) {
+    return "a scale that is NaN or above 2^7";
+  }
+  if (format == kNvfp4 && largest_word<uint8_t>(scales, 0xFF) >= 0x7F) return "a scale that is NaN or negative";
+  if (is_affine(format) && largest_word<uint16_t>(scales, 0x7FFF) >= to_bf16(128).bits) {
+    return "a value that is NaN, or 2^7 or more in magnitude";
+  }
+  if ((format == kFp8 && largest_word<uint32_t>(scales, 0x7FFFFFFF) >= 0x7F800000) ||
+      (format == kTrellis && largest_word<uint16_t>(scales, 0x7FFF) >= 0x7C00)) {
+    return "a scale that is not finite";
+  }
   return std::nullopt;
 }
 

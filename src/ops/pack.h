@@ -13,12 +13,17 @@ struct StoredRows {
   const std::byte* codes = nullptr;
   const std::byte* scales = nullptr;
   float output_scale = 1;
+  const std::byte* biases = nullptr;  // of an affine format
+  int group = kTileColumns;           // the columns that share an affine scale and bias: a multiple of kTileColumns
 };
 
+// Of one stored row, in any format but kTrellis.
 constexpr size_t stored_code_bytes(WeightFormat format, int columns) {
-  return static_cast<size_t>(columns) * tile_code_bytes(format) / (kStripRows * kTileColumns);
+  return static_cast<size_t>(columns) * code_bits(format) / 8;
 }
-constexpr size_t stored_scale_bytes(WeightFormat format, int columns) {
+constexpr size_t stored_scale_bytes(WeightFormat format, int columns, int group) {
+  if (is_affine(format)) return sizeof(Bf16) * (columns / group);
+  if (format == WeightFormat::kFp8) return sizeof(float);
   return static_cast<size_t>(columns) * tile_scale_bytes(format) / (kStripRows * kTileColumns);
 }
 
@@ -26,8 +31,11 @@ constexpr size_t stored_scale_bytes(WeightFormat format, int columns) {
 void pack_matrix(const MatrixShape& shape, const StoredRows& rows, std::byte* out);
 // The same for a gated matrix, from `shape.rows / 2` rows of each.
 void pack_gated_matrix(const MatrixShape& shape, const StoredRows& gate, const StoredRows& up, std::byte* out);
+// Writes the tiles of a trellis module, from blocks that are stored as [columns / 16][module.rows / 16].
+void pack_trellis(const TrellisModule& module, int columns, const std::byte* blocks, std::byte* out);
 
-// Each describes the first stored value that is not a number or that the kernels cannot decode exactly.
+// Each describes the first stored value that is not a number or that the kernels cannot decode exactly. Affine biases
+// and a trellis module's factors count as scales.
 std::optional<std::string_view> find_bad_code(WeightFormat format, std::span<const std::byte> codes);
 std::optional<std::string_view> find_bad_scale(WeightFormat format, std::span<const std::byte> scales);
 

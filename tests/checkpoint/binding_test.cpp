@@ -42,6 +42,41 @@ TEST(ExpectedTensors, MatchThePublishedTotalsForTheRealConfigs) {
   EXPECT_EQ(totals(read_real_file("MiniMax-M3-MXFP8/config.json"), CheckpointFormat::kMxfp8), kM3Mxfp8);
 }
 
+// The first is derived from NVIDIA's config, and the last is what TensorFold reports. The others are published rounded.
+TEST(ExpectedTensors, MatchTheSizesOfTheOtherPublications) {
+  SyntheticSpec spec = named_synthetic_spec("synthetic:full");
+  const std::string flash = config_of(spec);
+  spec.variant = ModelVariant::kM3;
+  const std::string m3 = config_of(spec);
+  constexpr uint64_t kVisionBytes = 1'734'145'024;
+  EXPECT_EQ(totals(m3, CheckpointFormat::kModelOpt).second, 250'091'244'544U);
+  EXPECT_NEAR(static_cast<double>(totals(m3, CheckpointFormat::kMxfp4).second) / 1e9, 242.7, 0.05);
+  EXPECT_NEAR(static_cast<double>(totals(m3, CheckpointFormat::kFp8).second) / (1 << 30), 411.1, 0.05);
+  EXPECT_EQ(totals(flash, CheckpointFormat::kExl3).second - kVisionBytes, 166'928'433'556U);
+}
+
+TEST(ExpectedTensors, AreStackedAndMixedAsInTheMlxConversions) {
+  const std::string config = config_of(named_synthetic_spec("synthetic:full"));
+  const auto wide_layers = [&](CheckpointFormat format) {
+    std::map<std::string, Shape> shapes;
+    for (const TensorHeader& tensor : tensors_of(config, format)) shapes[tensor.name] = tensor.shape;
+    EXPECT_EQ(shapes["model.embed_tokens.weight"], (Shape{200064, 1536}));
+    EXPECT_EQ(shapes["model.layers.0.self_attn.qkv_proj.scales"], (Shape{9856, 96}));
+    EXPECT_EQ(shapes["model.layers.2.mlp.gate_up_proj.biases"], (Shape{24576, 96}));
+    EXPECT_EQ(shapes["model.layers.3.mlp.switch_mlp.gate_up_proj.weight"], (Shape{128, 6144, 576}));
+    EXPECT_EQ(shapes["model.layers.59.mlp.switch_mlp.down_proj.scales"], (Shape{128, 6144, 24}));
+    std::string layers;
+    for (int layer = 3; layer < 60; ++layer) {
+      const std::string name = "model.layers." + std::to_string(layer) + ".mlp.switch_mlp.down_proj.weight";
+      if (shapes.at(name).back() == 3072 * 4 / 32) layers += " " + std::to_string(layer);
+    }
+    return layers;
+  };
+  EXPECT_EQ(wide_layers(CheckpointFormat::kMix34),
+            " 19 20 21 22 23 24 25 26 27 28 29 30 31 33 40 42 43 44 48 49 50 52 53 57 58 59");
+  EXPECT_EQ(wide_layers(CheckpointFormat::kMix256k), " 22 24 59");
+}
+
 // The release's text tensors, spelled out here and not taken from the code under test.
 std::vector<TensorHeader> release_text_tensors() {
   std::vector<TensorHeader> list{{"language_model.model.embed_tokens.weight", "BF16", {200064, 6144}},
@@ -169,6 +204,56 @@ TEST_F(Binding, DecidesEachModulesFormatFromItsTensors) {
   EXPECT_EQ(checkpoint->weights().head.format, WeightFormat::kMxfp8);
 }
 
+TEST_F(Binding, ReadsAMixedPrecisionCheckpointInItsOwnFormatsOrNotAtAll) {
+  const auto restore = [&] { tensors_ = tensors_of(config_, CheckpointFormat::kModelOpt); };
+  restore();
+  set(query_, {{".weight", "F8_E4M3", {4096, 256}}, {".weight_scale", "U8", {4096, 8}}});
+  set(expert_ + ".weight_scale_2", {{"", "F32", {1}}});
+  {
+    const auto checkpoint = open();
+    const StoredLayer& layer = checkpoint->weights().layers[2];
+    EXPECT_EQ(layer.query.format, WeightFormat::kMxfp8);
+    EXPECT_EQ(layer.query.scales->name(), query_ + ".weight_scale");
+    EXPECT_EQ(layer.mlp.down.format, WeightFormat::kMxfp8);
+    EXPECT_EQ(layer.experts[5].up.format, WeightFormat::kNvfp4);
+    write_tail(folder_.path() / "part-0.safetensors", 8);
+    EXPECT_EQ(read_output_scale(layer.experts[5].up), 8);
+  }
+  for (const std::string& name : {expert_ + ".weight_scale_2", query_ + ".weight_scale_inv"}) {
+    restore();
+    set(name, {});
+    EXPECT_TRUE(is_refused({name, "is missing"}));
+  }
+  for (const std::string& name :
+       {expert_ + ".weight_global_scale", query_ + ".weight_scale_2", query_ + ".weight_scale"}) {
+    restore();
+    set(name, {{"", "F32", {}}});
+    EXPECT_TRUE(is_refused({name, "unexpected"}));
+  }
+}
+
+TEST_F(Binding, CutsStackedTensorsIntoModulesAndListsDrafters) {
+  tensors_ = tensors_of(config_, CheckpointFormat::kMix34);
+  set("dspark.", {{"fc.weight", "U32", {256, 64}}});
+  set("dflash2.", {{"successor_codebook", "BF16", {512, 8}}});
+  const auto checkpoint = open();
+  const StoredModel& model = checkpoint->weights();
+  EXPECT_EQ(model.layers[1].experts[7].up.format, WeightFormat::kAffine3);
+  EXPECT_EQ(model.layers[1].experts[7].up.codes->bytes(), 128U * 256 * 3 / 8);
+  EXPECT_EQ(model.layers[2].experts[0].down.group, 128);
+  EXPECT_EQ(model.layers[2].index_key.biases->bytes(), 128U * 4 * 2);
+  EXPECT_EQ(model.drafters, (std::set<std::string>{"dflash2", "dspark"}));
+  EXPECT_EQ(model.lossy_formats.size(), 3U);
+}
+
+TEST_F(Binding, LetsTrellisWidthsDifferByProjectionButNotAmongALayersExperts) {
+  tensors_ = tensors_of(config_, CheckpointFormat::kExl3);
+  set("language_model.model.layers.0.mlp.up_proj.trellis", {{"", "I16", {16, 32, 32}}});
+  EXPECT_EQ(open()->weights().layers[0].mlp.up.bits, 2);
+  set(expert_ + ".trellis", {{"", "I16", {16, 8, 64}}});
+  EXPECT_TRUE(is_refused({expert_, "has 4 bits", "experts.0.w3"}));
+}
+
 TEST_F(Binding, AcceptsHarmlessDifferences) {
   set(expert_ + ".weight_global_scale", {{"", "F32", {1}}});
   set(expert_ + ".input_global_scale", {});
@@ -216,14 +301,16 @@ TEST_F(Binding, RefusesIndexersThatTheConfigDenies) {
 
 TEST_F(Binding, NamesAFormatThatIsNotSupported) {
   const std::vector<std::pair<std::string, std::vector<TensorHeader>>> formats{
-      {"ModelOpt",
-       {{".weight", "U8", {128, 128}}, {".weight_scale", "F8_E4M3", {128, 16}}, {".weight_scale_2", "F32"}}},
-      {"MXFP4", {{".weight", "U8", {128, 128}}, {".weight_scale", "U8", {128, 8}}}},
-      {"per-channel", {{".weight", "F8_E4M3", {128, 256}}, {".weight_scale", "F32", {128, 1}}}},
+      {"compressed-tensors MXFP4", {{".weight_packed", "U8", {128, 128}}, {".weight_scale", "U8", {128, 8}}}},
+      {"should be F32 [128, 1]", {{".weight", "F8_E4M3", {128, 256}}, {".weight_scale", "F32", {}}}},
       {"block-scaled FP8", {{".weight", "F8_E4M3", {128, 256}}, {".weight_scale_inv", "F32", {1, 2}}}},
-      {"MLX", {{".weight", "U32", {128, 32}}, {".scales", "BF16", {128, 4}}, {".biases", "BF16", {128, 4}}}},
-      {"EXL3", {{".trellis", "I16", {16, 8, 48}}, {".suh", "F16", {256}}, {".svh", "F16", {128}}}},
-      {"unquantised F16", {{".weight", "F16", {128, 256}}}},
+      {"5-bit codes", {{".weight", "U32", {128, 40}}, {".scales", "BF16", {128, 4}}, {".biases", "BF16", {128, 4}}}},
+      {"groups of 32", {{".weight", "U32", {128, 32}}, {".scales", "BF16", {128, 8}}, {".biases", "BF16", {128, 8}}}},
+      {"MLX's MXFP4", {{".weight", "U32", {128, 32}}, {".scales", "U8", {128, 8}}}},
+      {"only EXL3 codebook", {{".trellis", "I16", {16, 8, 48}}, {".suh", "F16", {256}}, {".svh", "F16", {128}}}},
+      {"mcg codebook", {{".trellis", "I16", {16, 8, 48}}, {".mcg", "I32", {}}}},
+      {"whole bits", {{".trellis", "I16", {16, 8, 56}}, {".mul1", "I32", {}}}},
+      {"unquantised F32", {{".weight", "F32", {128, 256}}}},
       {"I8 [128, 256], an unknown format", {{".weight", "I8", {128, 256}}}},
   };
   for (const auto& [name, parts] : formats) {

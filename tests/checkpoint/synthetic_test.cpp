@@ -155,6 +155,12 @@ TEST(SyntheticSpecs, GiveTheSizesThatTheyName) {
   EXPECT_TRUE(m3->weights().layers[1].experts.empty());
 }
 
+TEST(SyntheticSpecs, TakeAFormatAfterTheirName) {
+  EXPECT_EQ(open_checkpoint("synthetic:slice:mxfp4")->weights().layers[1].mlp.up.format, WeightFormat::kMxfp4);
+  EXPECT_TRUE(open_checkpoint("synthetic:tiny:exl3")->config().trellis);
+  EXPECT_TRUE(fails_with([] { open_checkpoint("synthetic:tiny:q4"); }, {"synthetic:tiny:q4", "mix256k"}));
+}
+
 TEST(SyntheticSpecs, FollowAGivenTokenizer) {
   const GivenFile tokenizer{"given.json", R"({"model": {"vocab": {"a": 0}}, "added_tokens": [
       {"id": 200019, "content": "]~b]"}, {"id": 200020, "content": "[e~["}, {"id": 200025, "content": "]<]image[>["},

@@ -89,6 +89,16 @@ TEST_P(Placement, Mxfp8Experts) {
   EXPECT_GT(expect_same_bits(kHalf, std::nullopt).over_link, 0);
 }
 
+TEST_P(Placement, ExpertsOfTheConversions) {
+  steps_ = 4;
+  for (const char* format : {"mxfp4", "fp8", "mix34", "exl3"}) {
+    SCOPED_TRACE(format);
+    checkpoint_ =
+        make_synthetic_checkpoint({.kv_heads = 1, .kept_blocks = 3, .format = checkpoint_formats().at(format)});
+    EXPECT_GT(expect_same_bits(kDisk, std::nullopt).over_link, 0);
+  }
+}
+
 TEST_P(Placement, SanitizeTheDiskWithMissesShared) {
   steps_ = 4;
   const ExpertCounters done = expect_same_bits(kDisk, kBalanced);

@@ -92,7 +92,7 @@ Problem::Problem(Backend& backend, int rows, OpLimits limits) : backend_(backend
   for (int* count : {&limits.experts, &limits.picks_per_row, &limits.kv_heads, &limits.max_blocks}) {
     if (*count == 0) *count = 1;
   }
-  limits.widest_input = std::max(limits.hidden_width, limits.expert_width);
+  limits.widest_input = std::max({limits.widest_input, limits.hidden_width, limits.expert_width});
   backend.device().synchronize();
   backend.reserve(limits);
 }

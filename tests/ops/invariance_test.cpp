@@ -37,6 +37,11 @@ std::vector<Subject> subjects(int rows) {
       subject<LinearProblem>("linear, mxfp8", rows, MatrixShape{kMxfp8, 256, 3072}, kFloat),
       subject<LinearProblem>("linear, nvfp4", rows, MatrixShape{kNvfp4, 640, 1152}, kFloat),
       subject<LinearProblem>("linear, gated", rows, MatrixShape{kMxfp8, 2048, 384}, LinearOutput::kSwiglu),
+      subject<LinearProblem>("linear, mxfp4", rows, MatrixShape{kMxfp4, 128, 1152}, kFloat),
+      subject<LinearProblem>("linear, fp8", rows, MatrixShape{kFp8, 128, 1152}, kFloat),
+      subject<LinearProblem>("linear, affine3", rows, MatrixShape{kAffine3, 128, 1152}, kFloat),
+      subject<LinearProblem>("linear, affine8", rows, MatrixShape{kAffine8, 128, 1152}, kFloat),
+      subject<LinearProblem>("linear, trellis", rows, MatrixShape{kTrellis, 256, 1152, {{{128, 5}, {128, 5}}}}, kFloat),
       subject<HeadsProblem>("prepare_heads", runs, CacheSizes{2}),
       subject<SelectionProblem>("select_blocks", runs, CacheSizes{4}),
       subject<AttentionProblem>("attention, sparse", runs, CacheSizes{1}, 16),
@@ -50,6 +55,8 @@ std::vector<Subject> subjects(int rows) {
       subject<RouteProblem>("route", rows, 128, 4),
       subject<ExpertProblem>("expert_mlp, nvfp4", rows, ExpertSizes{kNvfp4, kNvfp4, 640, 384, 16}),
       subject<ExpertProblem>("expert_mlp, mxfp8", rows, ExpertSizes{kMxfp8, kMxfp8, 384, 256, 16}),
+      subject<ExpertProblem>("expert_mlp, affine4", rows, ExpertSizes{kAffine4, kAffine4, 256, 128, 16}),
+      subject<ExpertProblem>("expert_mlp, trellis", rows, ExpertSizes{kTrellis, kTrellis, 256, 128, 16}),
       subject<SampleProblem>("sample", rows, 6007),
   };
 }

@@ -10,6 +10,8 @@ namespace sluice {
 // The largest relative error of one rounding to nearest.
 inline constexpr double kFloatRounding = 0x1p-24;
 inline constexpr double kBf16Rounding = 0x1p-8;
+inline constexpr double kF16Rounding = 0x1p-11;
+inline constexpr double kSmallestF16 = 0x1p-24;
 // Smaller magnitudes may be flushed to zero.
 inline constexpr double kSmallestNormal = 0x1p-126;
 // A short fp32 formula, with an exponential, a root or a sine among its steps.

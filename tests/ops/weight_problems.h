@@ -2,9 +2,11 @@
 
 // Inputs of the operations that multiply by weights.
 
+#include <cstring>
 #include <optional>
 
 #include "ops/call.h"
+#include "ops/stored_trellis.h"
 
 namespace sluice {
 
@@ -14,33 +16,52 @@ inline constexpr Swiglu kModelSwiglu{1.702F, 7.0F};
 // prime, no slip by tiles or strips lands on an equal row.
 inline constexpr int kDistinctWeightRows = 61;
 
+template <typename T>
+T value_at(std::span<const uint8_t> bytes, size_t index) {
+  T value{};
+  std::memcpy(&value, &bytes[index * sizeof value], sizeof value);
+  return value;
+}
+
+template <typename T>
+void set_value(std::span<uint8_t> bytes, size_t index, T value) {
+  std::memcpy(&bytes[index * sizeof value], &value, sizeof value);
+}
+
 // Rows as a checkpoint stores them, and what the formats' definitions say they hold.
 struct StoredMatrix {
-  StoredMatrix(WeightFormat weight_format, int rows, int column_count);
+  StoredMatrix(WeightFormat weight_format, int rows, int column_count, int affine_group = 64);
   // Its sums over inputs of deviation 1 have a deviation near 4, and so fall on both sides of the activation's limit.
   static StoredMatrix random(WeightFormat format, int columns, Random& random);
 
   double element(int row, int column) const;
   double block_scale(int row, int column) const;
+  double weight(int row, int column) const;
   Table<float> decode() const;  // without the output scale
 
   WeightFormat format;
   int columns;
   Table<uint8_t> codes;
   Table<uint8_t> scales;
+  Table<uint8_t> biases;
+  int group;
   float output_scale = 1;
 };
 
-// A matrix whose row r is stored row r modulo their number. A gated one has the gate in `stored`.
+// A matrix whose row r is stored row r modulo their number. A gated one has the gate in `stored`. A trellis matrix
+// has `modules` in their place, and repeats nothing.
 struct Weights {
   static Weights random(const MatrixShape& shape, bool gated, Random& random);
 
-  int outputs() const { return up ? shape.rows / 2 : shape.rows; }
+  int outputs() const { return gated ? shape.rows / 2 : shape.rows; }
+  int distinct_outputs() const { return modules.empty() ? stored.codes.rows : outputs(); }
   void upload(Device& device, std::byte* to) const;
 
   MatrixShape shape;
   StoredMatrix stored;
   std::optional<StoredMatrix> up;
+  bool gated = false;
+  std::vector<StoredTrellis> modules;
 };
 
 class LinearProblem : public Problem {
@@ -70,6 +91,7 @@ struct ExpertSizes {
   int inner_width = 3072;
   int experts = 128;
   int picks_per_row = 4;
+  std::array<int, 3> trellis_bits{3, 3, 3};  // of gate, up and down
 };
 
 // The slots share a few distinct experts. Every row picks the last slot, so n rows put n on one expert.
@@ -91,6 +113,7 @@ class ExpertProblem : public Problem {
   std::vector<Expert> experts;
   Table<Bf16> input;
   Table<int32_t> picks;
+  int absent_expert = -1;  // its slot is null
 
  private:
   std::vector<int> slot_contents_;

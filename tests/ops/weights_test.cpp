@@ -2,74 +2,26 @@
 
 #include <fmt/format.h>
 
+#include "base/half.h"
 #include "ops/checks.h"
 #include "ops/pack.h"
-#include "ops/weight_problems.h"
+#include "ops/weight_formulas.h"
 
 namespace sluice {
 namespace {
 
 using enum WeightFormat;
-constexpr std::array kFormats{kBf16, kMxfp8, kNvfp4};
+constexpr std::array kAffineFormats{kAffine3, kAffine4, kAffine8};
 
 std::string describe(const MatrixShape& shape) {
-  constexpr std::array kNames{"bf16", "mxfp8", "nvfp4"};
-  return fmt::format("{} [{}, {}]", kNames[static_cast<int>(shape.format)], shape.rows, shape.columns);
+  constexpr std::array kNames{"bf16", "mxfp8", "nvfp4", "mxfp4", "fp8", "affine3", "affine4", "affine8", "trellis"};
+  return fmt::format("{} [{}, {}] of {} bits", kNames[static_cast<int>(shape.format)], shape.rows, shape.columns,
+                     code_bits(shape.format, shape.trellis_bits()));
 }
 
-using Estimates = std::vector<Estimate>;
-
-Estimates exactly(std::span<const Bf16> values) {
-  Estimates estimates(values.size());
-  std::ranges::transform(values, estimates.begin(), [](Bf16 value) { return Estimate{to_float(value), 0}; });
-  return estimates;
+MatrixShape trellis_shape(int columns, const std::array<TrellisModule, kMaxTrellisModules>& modules) {
+  return {kTrellis, modules[0].rows + modules[1].rows + modules[2].rows, columns, modules};
 }
-
-Estimate dot(std::span<const float> weights, double scale, const Estimates& input) {
-  double sum = 0;
-  double weight_squares = 0;
-  double input_squares = 0;
-  double error_squares = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    const double weight = weights[i];
-    sum += weight * input[i].value;
-    weight_squares += weight * weight;
-    input_squares += input[i].value * input[i].value;
-    error_squares += (weight * input[i].error) * (weight * input[i].error);
-  }
-  const double adding = sum_error(static_cast<double>(weights.size())) * std::sqrt(weight_squares * input_squares);
-  return {scale * sum, scale * (adding + independent_errors(error_squares))};
-}
-
-Estimate swiglu(Estimate gate, Estimate up) {
-  constexpr double kSteepestSlope = 1.1;  // of g * sigmoid(1.702 g)
-  const double clamped = std::min(gate.value, 7.0);
-  const double gated = clamped / (1 + std::exp(-1.702 * clamped));
-  const double linear = std::clamp(up.value, -7.0, 7.0) + 1;
-  const double inherited = kSteepestSlope * gate.error * (std::abs(linear) + up.error) + std::abs(gated) * up.error;
-  return {gated * linear, inherited + kFormulaError * (1 + std::abs(clamped)) * std::abs(gated * linear)};
-}
-
-// The fp64 product with a matrix, for its distinct rows.
-class Product {
- public:
-  explicit Product(const Weights& weights)
-      : weights_(weights), first_(weights.stored.decode()), up_(weights.up ? weights.up->decode() : Table<float>()) {}
-
-  Estimates operator()(const Estimates& input) const {
-    Estimates out(first_.rows);
-    for (int row = 0; row < first_.rows; ++row) {
-      out[row] = dot(first_[row], weights_.stored.output_scale, input);
-      if (weights_.up) out[row] = swiglu(out[row], dot(up_[row], weights_.up->output_scale, input));
-    }
-    return out;
-  }
-
- private:
-  const Weights& weights_;
-  Table<float> first_;
-  Table<float> up_;
-};
 
 class Linear : public RowKindTest {
  protected:
@@ -82,7 +34,7 @@ class Linear : public RowKindTest {
     std::vector<Estimates> sums(problem.rows());
     in_parallel(problem.rows(), [&](int row) { sums[row] = product(exactly(problem.input[row])); });
     const Formula formula = [&](int row, int column) {
-      const Estimate sum = sums[row][column % kDistinctWeightRows];
+      const Estimate sum = sums[row][column % sums[row].size()];
       return output == LinearOutput::kFloat ? sum : rounded_to_bf16(sum);
     };
     for (const int rows : row_counts) {
@@ -115,21 +67,54 @@ class Linear : public RowKindTest {
   }
 
   // Input row r is 1 in column r, so the output is the matrix, transposed.
-  void check_decoding(const StoredMatrix& stored) {
+  Table<float> run_on_identity(LinearProblem& problem) {
+    problem.input = Table<Bf16>(problem.rows(), problem.rows());
+    for (int row = 0; row < problem.rows(); ++row) problem.input[row][row] = to_bf16(1);
+    return problem.run(problem.all_rows(kind()));
+  }
+
+  void check_decoding(const StoredMatrix& stored, double smallest_exact = kSmallestNormal) {
     const MatrixShape shape{stored.format, stored.codes.rows, stored.columns};
     LinearProblem problem(backend(), stored.columns, Weights{shape, stored}, LinearOutput::kFloat);
-    problem.input = Table<Bf16>(stored.columns, stored.columns);
-    for (int row = 0; row < problem.rows(); ++row) problem.input[row][row] = to_bf16(1);
-    EXPECT_TRUE(matches(problem.run(problem.all_rows(kind())), [&](int input, int output) {
-      const double weight = stored.element(output, input) * stored.block_scale(output, input);
-      return Estimate{weight, weight != 0 && std::abs(weight) < kSmallestNormal ? kSmallestNormal : 0};
-    }));
+    EXPECT_TRUE(matches(run_on_identity(problem), [&](int input, int output) {
+      const double weight = stored.weight(output, input);
+      return Estimate{weight, weight != 0 && std::abs(weight) < smallest_exact ? smallest_exact : 0};
+    })) << describe(shape);
   }
 };
 
 TEST_P(Linear, SmallBf16) { check_small_shapes(kBf16); }
 TEST_P(Linear, SmallMxfp8) { check_small_shapes(kMxfp8); }
 TEST_P(Linear, SmallNvfp4) { check_small_shapes(kNvfp4); }
+TEST_P(Linear, SmallMxfp4) { check_small_shapes(kMxfp4); }
+TEST_P(Linear, SmallFp8) { check_small_shapes(kFp8); }
+TEST_P(Linear, SmallAffine3) { check_small_shapes(kAffine3); }
+TEST_P(Linear, SmallAffine4) { check_small_shapes(kAffine4); }
+TEST_P(Linear, SmallAffine8) { check_small_shapes(kAffine8); }
+
+TEST_P(Linear, TrellisOfEveryWidth) {
+  for (int bits = 1; bits <= kMaxTrellisBits; ++bits) {
+    check(trellis_shape(bits % 2 == 0 ? 128 : 1664, {{{128, bits}}}), LinearOutput::kFloat, std::array{1, 8, 9, 17},
+          24);
+  }
+}
+
+TEST_P(Linear, TrellisModulesHaveTheirOwnRotationsAndWidths) {
+  check(trellis_shape(256, {{{384, 6}, {128, 6}, {128, 6}}}), LinearOutput::kBf16, kEdgeRowCounts, 24);
+  check(trellis_shape(128, {{{128, 4}, {256, 7}, {128, 2}}}), LinearOutput::kFloat, std::array{1, 33});
+  check(trellis_shape(384, {{{128, 5}, {128, 5}}}), LinearOutput::kSwiglu, std::array{1, 9, 130}, 24);
+  check(trellis_shape(128, {{{640, 2}, {640, 3}}}), LinearOutput::kSwiglu, std::array{1, 33});
+}
+
+TEST_P(Linear, ModelShapesOfTheConversions) {
+  const std::vector<int> counts = device().is_gpu() ? model_row_counts() : std::vector{1};
+  check({kMxfp4, 2 * 3072, 6144}, LinearOutput::kSwiglu, counts);
+  check({kAffine8, 9856, 6144}, LinearOutput::kBf16, counts);
+  check({kAffine8, 6144, 12288}, LinearOutput::kFloat, counts);
+  if (device().is_gpu())
+    check(trellis_shape(6144, {{{8192, 6}, {512, 6}, {512, 6}}}), LinearOutput::kBf16, std::array{1, 17});
+}
+
 TEST_P(Linear, ModelShapesBf16) { check_model_shapes(kBf16); }
 TEST_P(Linear, ModelShapesMxfp8) { check_model_shapes(kMxfp8); }
 TEST_P(Linear, ModelShapesNvfp4) { check_model_shapes(kNvfp4); }
@@ -160,34 +145,129 @@ void fill_scales(StoredMatrix& stored, int legal_scales) {
   }
 }
 
-TEST_P(Linear, DecodesEveryMxfp8CodeUnderEveryScale) {
-  StoredMatrix stored(kMxfp8, 256, 256);
-  fill_scales(stored, kMaxMxfp8ScaleByte + 1);
+StoredMatrix with_every_e4m3_code(WeightFormat format) {
+  StoredMatrix stored(format, 256, 256);
   for (int row = 0; row < 256; ++row) {
     for (int column = 0; column < 256; ++column) {
       const int code = (column + 37 * row) % 256;
       stored.codes[row][column] = (code & 0x7F) == 0x7F ? 0 : code;
     }
   }
+  return stored;
+}
+
+StoredMatrix with_every_e2m1_code(WeightFormat format) {
+  StoredMatrix stored(format, 256, 128);
+  for (int row = 0; row < 256; ++row) {
+    for (int pair = 0; pair < 64; ++pair) stored.codes[row][pair] = (pair + row) % 16 | (3 * pair + row / 16) % 16 << 4;
+  }
+  return stored;
+}
+
+TEST_P(Linear, DecodesEveryMxfp8CodeUnderEveryScale) {
+  StoredMatrix stored = with_every_e4m3_code(kMxfp8);
+  fill_scales(stored, kMaxMxfp8ScaleByte + 1);
+  check_decoding(stored);
+}
+
+TEST_P(Linear, DecodesEveryFp8CodeUnderItsRowsScale) {
+  StoredMatrix stored = with_every_e4m3_code(kFp8);
+  for (int row = 0; row < 256; ++row)
+    set_value(stored.scales[row], 0, std::ldexp(static_cast<float>(2 * row - 101), row % 40 - 30));
   check_decoding(stored);
 }
 
 TEST_P(Linear, DecodesEveryNvfp4CodeUnderEveryScale) {
-  StoredMatrix stored(kNvfp4, 256, 128);
+  StoredMatrix stored = with_every_e2m1_code(kNvfp4);
   fill_scales(stored, 0x7F);
-  for (int row = 0; row < 256; ++row) {
-    for (int pair = 0; pair < 64; ++pair) stored.codes[row][pair] = (pair + row) % 16 | (3 * pair + row / 16) % 16 << 4;
-  }
   check_decoding(stored);
+}
+
+TEST_P(Linear, DecodesEveryMxfp4CodeUnderEveryScale) {
+  StoredMatrix stored = with_every_e2m1_code(kMxfp4);
+  fill_scales(stored, kMaxMxfp8ScaleByte + 1);
+  check_decoding(stored, 0x1p-120);
+}
+
+// Scales have every significand, and the weights need up to 18 bits, which one bf16 or fp16 would not hold.
+TEST_P(Linear, DecodesAffineWeightsExactly) {
+  Random random(3);
+  for (const WeightFormat format : kAffineFormats) {
+    for (const int group : {64, 128}) {
+      StoredMatrix stored(format, 256, 256, group);
+      for (uint8_t& code : stored.codes.values) code = random.below(256);
+      for (size_t index = 0; index < stored.scales.values.size() / 2; ++index) {
+        const int exponent = 133 - random.below(60);
+        const auto with_any_sign = [&](int bits) { return static_cast<uint16_t>(bits | random.below(2) << 15); };
+        set_value(stored.scales.values, index, with_any_sign(exponent << 7 | static_cast<int>(index % 128)));
+        set_value(stored.biases.values, index,
+                  with_any_sign(std::min(exponent + random.below(9), 133) << 7 | random.below(128)));
+      }
+      check_decoding(stored);
+    }
+  }
+}
+
+// A lone 1 rotates to one magnitude, so the bound is that of fp32 sums, and a codebook that rounded wrongly would show.
+TEST_P(Linear, DecodesTrellisValuesExactly) {
+  Random random(4);
+  for (int bits = 1; bits <= kMaxTrellisBits; ++bits) {
+    Weights weights = Weights::random(trellis_shape(128, {{{128, bits}}}), false, random);
+    std::ranges::fill(weights.modules[0].input_factors, float_to_half(1));
+    LinearProblem problem(backend(), 128, weights, LinearOutput::kFloat);
+    const Table<float> got = run_on_identity(problem);
+    Product product(problem.weights);
+    product.rotation_is_exact = true;
+    std::vector<Estimates> expected(problem.rows());
+    in_parallel(problem.rows(), [&](int row) { expected[row] = product(exactly(problem.input[row])); });
+    EXPECT_TRUE(matches(got, [&](int row, int column) { return expected[row][column]; })) << bits << " bits";
+  }
 }
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Linear);
 
+TEST(TrellisReference, GivesThePublishedValues) {
+  EXPECT_EQ(codebook_value(0), -3.453125);
+  EXPECT_EQ(codebook_value(1), 0.64111328125);
+  EXPECT_EQ(codebook_value(0x1234), -0.5771484375);
+  EXPECT_EQ(codebook_value(0xFFFF), -0.6513671875);
+}
+
+TEST(Halves, ComeBackAndRoundToTheNearestEven) {
+  EXPECT_EQ(half_to_float(0x1EEE), 0.00676727294921875F);
+  EXPECT_EQ(half_to_float(0x8001), -0x1p-24F);
+  EXPECT_EQ(float_to_half(65520), 0x7C00);
+  EXPECT_TRUE(none_wrong(0x7BFF, [](int bits) -> std::string {
+    const float middle = (half_to_float(bits) + half_to_float(bits + 1)) / 2;
+    if (float_to_half(-half_to_float(bits)) != (bits | 0x8000)) return "does not come back";
+    if (float_to_half(middle) != bits + bits % 2) return "rounds a tie wrongly";
+    return float_to_half(std::nextafter(middle, 0.0F)) == bits &&
+                   float_to_half(std::nextafter(middle, 1e9F)) == bits + 1
+               ? ""
+               : "rounds wrongly";
+  }));
+}
+
+TEST(StoredValues, WideScalesAreRefusedFromTheirLimitOn) {
+  const auto is_bad = [](WeightFormat format, auto value) {
+    const std::array<decltype(value), 3> values{0, value, 0};
+    return find_bad_scale(format, std::as_bytes(std::span(values))).has_value();
+  };
+  EXPECT_TRUE(none_wrong(1 << 16, [&](int bits) -> std::string {
+    const auto word = static_cast<uint16_t>(bits);
+    const float value = to_float(Bf16{word});
+    if (is_bad(kAffine3, word) == (std::abs(value) < 128)) return "as an affine scale";
+    if (is_bad(kFp8, value) == std::isfinite(value)) return "as a row's scale";
+    return is_bad(kTrellis, word) == std::isfinite(half_to_float(word)) ? "as a factor" : "";
+  }));
+}
+
 TEST(StoredValues, ExactlyTheUndecodableOnesAreFoundWhereverTheyAre) {
-  for (const WeightFormat format : kFormats) {
+  for (const WeightFormat format : {kBf16, kMxfp8, kNvfp4, kMxfp4, kFp8}) {
     EXPECT_TRUE(none_wrong(256, [&](int value) -> std::string {
-      const bool bad_code = format == kMxfp8 && (value == 0x7F || value == 0xFF);
-      const bool bad_scale = (format == kMxfp8 && value > 127 + 7) || (format == kNvfp4 && value >= 0x7F);
+      const bool bad_code = (format == kMxfp8 || format == kFp8) && (value == 0x7F || value == 0xFF);
+      const bool bad_scale =
+          ((format == kMxfp8 || format == kMxfp4) && value > 127 + 7) || (format == kNvfp4 && value >= 0x7F);
       for (const int place : {0, 63, 64, 130}) {
         std::vector bytes(131, std::byte{0x38});
         bytes[place] = static_cast<std::byte>(value);
@@ -217,7 +297,7 @@ Table<Estimate> expert_formula(const ExpertProblem& problem, RowKind kind) {
   for (const auto& expert : problem.experts) products.emplace_back(expert.gate_up, expert.down);
   const bool integers = kind == RowKind::kReply && problem.shape.is_nvfp4();
   const auto as_input = [&](const Estimates& values) { return integers ? as_block_integers(values) : values; };
-  Table<Estimate> expected(problem.rows(), problem.picks.width * kDistinctWeightRows);
+  Table<Estimate> expected(problem.rows(), problem.picks.width * problem.experts[0].down.distinct_outputs());
   in_parallel(problem.rows(), [&](int row) {
     auto next = expected[row].begin();
     for (int pick = 0; pick < problem.picks.width; ++pick) {
@@ -231,9 +311,9 @@ Table<Estimate> expert_formula(const ExpertProblem& problem, RowKind kind) {
   return expected;
 }
 
-Formula over_all_outputs(const Table<Estimate>& distinct, int width) {
-  return [&distinct, width](int row, int column) {
-    return distinct[row][column / width * kDistinctWeightRows + column % width % kDistinctWeightRows];
+Formula over_all_outputs(const Table<Estimate>& distinct, const ExpertSizes& sizes) {
+  return [&distinct, width = sizes.hidden_width, period = distinct.width / sizes.picks_per_row](int row, int column) {
+    return distinct[row][column / width * period + column % width % period];
   };
 }
 
@@ -245,7 +325,7 @@ class Experts : public RowKindTest {
     for (const int rows : row_counts) {
       SCOPED_TRACE(fmt::format("{} then {}, {} of {} experts, {} rows", describe(problem.shape.gate_up),
                                describe(problem.shape.down), sizes.picks_per_row, sizes.experts, rows));
-      ASSERT_TRUE(matches(problem.run({kind(), counting(rows)}), over_all_outputs(expected, sizes.hidden_width),
+      ASSERT_TRUE(matches(problem.run({kind(), counting(rows)}), over_all_outputs(expected, sizes),
                           {"pick", sizes.hidden_width}));
     }
   }
@@ -264,6 +344,40 @@ class Experts : public RowKindTest {
 TEST_P(Experts, SmallBf16) { check_small_shapes(kBf16); }
 TEST_P(Experts, SmallMxfp8) { check_small_shapes(kMxfp8); }
 TEST_P(Experts, SmallNvfp4) { check_small_shapes(kNvfp4); }
+TEST_P(Experts, SmallMxfp4) { check_small_shapes(kMxfp4); }
+TEST_P(Experts, SmallFp8) { check_small_shapes(kFp8); }
+TEST_P(Experts, SmallAffine3) { check_small_shapes(kAffine3); }
+TEST_P(Experts, SmallAffine4) { check_small_shapes(kAffine4); }
+TEST_P(Experts, SmallAffine8) { check_small_shapes(kAffine8); }
+
+TEST_P(Experts, Trellis) {
+  check({kTrellis, kTrellis, 128, 128, 13, 3}, kEdgeRowCounts);
+  check({kTrellis, kTrellis, 256, 640, 4, 2, {2, 4, 5}}, std::array{1, 9});
+  check({kTrellis, kTrellis, 1152, 128, 4, 2, {6, 6, 1}}, std::array{1, 9});
+  check({kTrellis, kTrellis, 128, 128, 4, 2, {7, 8, 4}}, std::array{1, 9});
+}
+
+TEST_P(Experts, ModelShapeOfTheConversions) {
+  for (const WeightFormat format : {kMxfp4, kFp8, kAffine3, kAffine4}) {
+    check({format, format}, device().is_gpu() ? std::vector{1, 9, 150} : std::vector{1});
+  }
+  if (device().is_gpu()) check({kTrellis, kTrellis}, std::array{1, 9});
+}
+
+TEST_P(Experts, PicksOfANullSlotAreLeftAlone) {
+  for (const WeightFormat format : {kAffine3, kTrellis}) {
+    ExpertProblem problem(backend(), 11, {format, format, 128, 128, 5, 2});
+    const Table<float> whole = problem.run(problem.all_rows(kind()));
+    problem.absent_expert = problem.picks[0][0];
+    const Table<float> got = problem.run(problem.all_rows(kind()));
+    EXPECT_TRUE(none_wrong(static_cast<int>(got.values.size()), [&](int index) -> std::string {
+      if (problem.picks.values[index / 128] == problem.absent_expert)
+        return is_poison(got.values[index]) ? "" : "written";
+      return got.values[index] == whole.values[index] ? "" : "changed";
+    }));
+  }
+}
+
 TEST_P(Experts, ModelShapeBf16) { check_model_shape(kBf16); }
 TEST_P(Experts, ModelShapeMxfp8) { check_model_shape(kMxfp8); }
 TEST_P(Experts, ModelShapeNvfp4) { check_model_shape(kNvfp4); }
@@ -275,6 +389,7 @@ TEST_P(Experts, MixedFormats) {
 
 TEST_P(Experts, MostExpertsAndPicks) {
   check({kNvfp4, kNvfp4, 128, 128, kMaxExperts, kMaxExpertsPerToken}, std::array{1, 9, 70});
+  check({kMxfp4, kMxfp4, 128, 128, kMaxExperts, kMaxExpertsPerToken}, std::array{1, 9, 70});
 }
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Experts);
@@ -286,7 +401,7 @@ TEST_P(ExpertAccuracy, IntegerReplyPathIsAsCloseAsThePromptPath) {
   const ExpertSizes sizes;
   ExpertProblem problem(backend(), 8, sizes);
   const Table<Estimate> distinct = expert_formula(problem, RowKind::kPrompt);
-  const Formula formula = over_all_outputs(distinct, sizes.hidden_width);
+  const Formula formula = over_all_outputs(distinct, sizes);
   const auto relative_error = [&](RowKind kind) {
     const Table<float> got = problem.run(problem.all_rows(kind));
     double error_squares = 0;

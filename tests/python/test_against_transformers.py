@@ -16,8 +16,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from reference.decoders import decode_mxfp8, decode_nvfp4
 from reference.model import ScoredPrompt, load_model
-from reference.weights import decode_mxfp8, decode_nvfp4, weight_map
+from reference.weights import weight_map
 
 MEDIAN_LIMIT = 1.5
 MEAN_LIMIT = 2.0
@@ -109,20 +110,26 @@ def reference_for(synth):
     return build
 
 
+def scored_reply(server, prompt):
+    """A sampled reply, the log-probabilities of the prompt's tokens, and those of the reply's."""
+    request = {"prompt": prompt, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
+    request |= {"temperature": 1, "top_p": 1, "seed": 1}
+    request |= {"prompt_logprobs": 1, "logprobs": 1, "return_token_ids": True}
+    (choice,) = server.post("/v1/completions", request)["choices"]
+    assert len(choice["token_ids"]) == REPLY_TOKENS
+    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+    prompt_logprobs = torch.tensor([entry[str(token)]["logprob"] for token, entry in scored])
+    return choice["token_ids"], prompt_logprobs, torch.tensor(choice["logprobs"]["token_logprobs"])
+
+
 @pytest.fixture
 def complete(serve, device):
     """Serves a folder, and returns the reply that Sluice sampled and its log-probabilities for each part."""
 
     def run(folder):
-        with serve(folder, "--device", device, "--max-model-len", WINDOW, "--served-model-name", "test") as server:
-            request = {"model": "test", "prompt": PROMPT, "max_tokens": REPLY_TOKENS, "ignore_eos": True}
-            request |= {"temperature": 1, "top_p": 1, "seed": 1}
-            request |= {"prompt_logprobs": 1, "logprobs": 1, "return_token_ids": True}
-            (choice,) = server.post("/v1/completions", request)["choices"]
-        assert len(choice["token_ids"]) == REPLY_TOKENS
-        scored = zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True)
-        prompt_logprobs = torch.tensor([entry[str(token)]["logprob"] for token, entry in scored])
-        return choice["token_ids"], by_part(prompt_logprobs, torch.tensor(choice["logprobs"]["token_logprobs"]))
+        with serve(folder, "--device", device, "--max-model-len", WINDOW) as server:
+            reply, *logprobs = scored_reply(server, PROMPT)
+        return reply, by_part(*logprobs)
 
     return run
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from reference.weights import E2M1_MAGNITUDES
+from reference.decoders import E2M1_MAGNITUDES
 
 PLANE = (128, 128)  # tokens, values
 PROMPT_TOKENS = 2304

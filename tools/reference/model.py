@@ -1,14 +1,14 @@
 """Builds transformers' text model from a published checkpoint, and scores tokens with it."""
 
 import copy
-import json
 import re
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, MiniMaxM3VLTextConfig
 
-from reference.weights import Tensors, read_text_weights
+from reference.decoders import Tensors
+from reference.weights import read_text_config, read_text_weights
 
 # transformers masks attention with a dense [heads, rows, keys] tensor, which is gigabytes for a whole prompt.
 CHUNK_TOKENS = 256
@@ -45,7 +45,7 @@ def to_transformers_layout(published: Tensors, experts: int) -> Tensors:
 
 def load_model(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
     """The routers stay in fp32, as published, and so do the RoPE frequencies."""
-    text_config = json.loads((folder / "config.json").read_text())["text_config"]
+    text_config = {key: value for key, value in read_text_config(folder).items() if key != "model_type"}
     config = MiniMaxM3VLTextConfig(**text_config | {"bos_token_id": None, "eos_token_id": None})
     model: torch.nn.Module = AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation="sdpa", experts_implementation="eager"

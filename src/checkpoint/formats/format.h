@@ -24,23 +24,48 @@ struct Part {
   }
 };
 
+struct Format;
+
+// A format, with what it leaves open.
+struct Coding {
+  const Format* format = nullptr;
+  int bits = 0;   // of an affine or a trellis code
+  int group = 0;  // the columns that share an affine scale and bias
+  bool operator==(const Coding&) const = default;
+};
+
 struct Format {
-  WeightFormat id;
+  WeightFormat id;  // how the kernels hold it, which several formats may share
   std::string_view name;
-  // The codes come first. Their suffix and dtype are what tells this format from the other supported ones.
-  std::vector<Part> (*parts)(int64_t rows, int64_t columns);
+  bool lossy;  // only copies that lose some of the precision of MiniMax's own weights use it
+  // The codes come first. The parts' suffixes and dtypes are what tells this format from the other supported ones.
+  std::vector<Part> (*parts)(int64_t rows, int64_t columns, const Coding& coding);
   // The bytes of each part, in that order, for random weights of mean zero and about the given standard deviation.
-  std::vector<ByteSource> (*random_parts)(uint64_t key, double deviation);
+  std::vector<ByteSource> (*random_parts)(uint64_t key, double deviation, const Coding& coding);
+  // Where the format leaves something open: reads it from the shapes of a module's tensors, or refuses them.
+  Coding (*measure)(const TensorTable& tensors, const std::string& module, int columns) = nullptr;
 };
 
 extern const Format kBf16Format;
+extern const Format kF16Format;
 extern const Format kMxfp8Format;
+extern const Format kRenamedMxfp8Format;
 extern const Format kNvfp4Format;
+extern const Format kModelOptFormat;
+extern const Format kMxfp4Format;
+extern const Format kFp8Format;
+extern const Format kAffine3Format;
+extern const Format kAffine4Format;
+extern const Format kAffine8Format;
+extern const Format kExl3Format;
+
+// Its format is null unless there are 3, 4 or 8 bits, in groups of 64 or 128.
+Coding affine_coding(int bits, int group);
 
 const Format& format_of(WeightFormat id);
 
 // Decides from the module's tensors alone, since configs describe their formats unreliably. A module that is missing or
 // in another format is refused, with that format's name if it is a known one.
-const Format& recognise_format(const TensorTable& tensors, const std::string& module);
+Coding recognise_coding(const TensorTable& tensors, const std::string& module, int columns);
 
 }  // namespace sluice

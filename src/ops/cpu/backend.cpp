@@ -21,7 +21,8 @@ class CpuBackend final : public Backend {
   // Operations run one at a time, so they share one piece of memory.
   uint64_t scratch_bytes(const OpLimits& limits) const override {
     const int threads = pool_.size();
-    return std::max({cpu::linear_scratch_bytes(limits, threads), cpu::select_blocks_scratch_bytes(limits),
+    return cpu::rotation_scratch_bytes(limits) +
+           std::max({cpu::linear_scratch_bytes(limits, threads), cpu::select_blocks_scratch_bytes(limits),
                      cpu::attention_scratch_bytes(threads), cpu::expert_mlp_scratch_bytes(limits, threads),
                      cpu::sample_scratch_bytes(limits, threads)});
   }
@@ -29,6 +30,7 @@ class CpuBackend final : public Backend {
   void reserve(const OpLimits& limits) override {
     scratch_ = {};  // first, so that the old and the new are never both held
     scratch_ = DeviceArray<std::byte>(*device_, scratch_bytes(limits));
+    rotation_bytes_ = cpu::rotation_scratch_bytes(limits);
   }
 
   void gather(const GatherArgs& args) override { cpu::gather(workspace(), args); }
@@ -48,11 +50,15 @@ class CpuBackend final : public Backend {
   double multiply_registers() override { return 0; }
 
  private:
-  cpu::Workspace workspace() { return {*target_.kernels, pool_, {scratch_.data(), scratch_.size()}}; }
+  cpu::Workspace workspace() {
+    const std::span all(scratch_.data(), scratch_.size());
+    return {*target_.kernels, pool_, all.subspan(rotation_bytes_), all.first(rotation_bytes_)};
+  }
 
   cpu::SimdTarget target_;
   std::unique_ptr<Device> device_ = open_cpu_device();
   DeviceArray<std::byte> scratch_;
+  size_t rotation_bytes_ = 0;
   ThreadPool pool_;
 };
 

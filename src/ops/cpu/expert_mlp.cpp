@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ops/cpu/operations.h"
+#include "ops/cpu/product.h"
 
 namespace sluice::cpu {
 namespace {
@@ -39,13 +40,15 @@ struct IntegerArrays : BatchArrays {
   QuantizedTile* inner_tiles;  // [pick][tile]
 };
 
-struct BlockedArrays : BatchArrays {
-  BlockedArrays(Scratch& scratch, int64_t rows, int picks_per_row, int inner_width, int threads)
-      : BatchArrays(scratch, rows * picks_per_row),
-        inner(scratch.take<Bf16>(rows * picks_per_row * inner_width)),
+struct FloatArrays : BatchArrays {
+  FloatArrays(Scratch& scratch, int64_t picks, int64_t reply_picks, int hidden_width, int inner_width, int threads)
+      : BatchArrays(scratch, picks),
+        inner(scratch.take<Bf16>(picks * inner_width)),
+        reply_inputs(scratch.take<InputTile>(reply_picks * (std::max(hidden_width, inner_width) / kTileColumns))),
         per_thread(scratch.take<GemmScratch>(threads)) {}
 
-  Bf16* inner;  // [pick][inner width]
+  Bf16* inner;              // [pick][inner width]
+  InputTile* reply_inputs;  // [tile][sorted pick]
   GemmScratch* per_thread;
 };
 
@@ -175,25 +178,50 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
   }
 }
 
-void run_blocked(const Workspace& work, const ExpertMlpArgs& args) {
-  Scratch scratch(work.memory);
-  const BlockedArrays arrays(scratch, args.rows, args.picks_per_row, args.shape.inner_width(), work.pool.size());
-  const auto batches = make_batches(args, kGemmRows, arrays);
-
-  const auto run_stage = [&](const Stage& stage, const Bf16* input, int picks_per_input, Bf16* out, int out_width) {
-    for_each_part(work, batches, stage, kGemmStrips, [&](Product product, std::span<const int32_t> picks, int thread) {
-      std::array<const Bf16*, kGemmRows> inputs{};
-      std::array<std::byte*, kGemmRows> outs{};
-      for (size_t i = 0; i < picks.size(); ++i) {
-        inputs[i] = row_of(input, picks[i] / picks_per_input, stage.shape.columns);
-        outs[i] = first_output(product, row_of(out, picks[i], out_width));
-      }
-      product.outs = outs.data();
-      work.kernels.blocked_product(product, inputs.data(), arrays.per_thread[thread]);
-    });
+// `args` has a row for each pick.
+void multiply_batches(const Workspace& work, const FloatArrays& arrays, std::span<const Batch> batches,
+                      const LinearArgs& args, const RowSources& sources) {
+  const MatrixShape& shape = args.weights.shape;
+  const bool reply = args.kind == RowKind::kReply;
+  const auto input_of = [&](int32_t pick) {
+    return row_of(args.input, pick / sources.outputs_per_input, shape.columns);
   };
-  run_stage(gated_stage(args), args.input, args.picks_per_row, arrays.inner, args.shape.inner_width());
-  run_stage(down_stage(args), arrays.inner, 1, args.out, args.shape.hidden_width());
+  const auto arranged = [&](const int32_t& sorted_pick) {
+    return arrays.reply_inputs + (&sorted_pick - arrays.sorted_picks);
+  };
+  if (reply) {
+    work.for_each(std::ssize(batches), [&](int64_t batch, int /*thread*/) {
+      for (const int32_t& pick : batches[batch].picks) arrange_input(input_of(pick), shape, arranged(pick), args.rows);
+    });
+  }
+  const Stage stage{shape, sources.matrix_offset, args.output, args.swiglu};
+  for_each_part(work, batches, stage, kGemmStrips, [&](Product product, std::span<const int32_t> picks, int thread) {
+    std::array<const Bf16*, kGemmRows> inputs{};
+    std::array<std::byte*, kGemmRows> outs{};
+    for (size_t i = 0; i < picks.size(); ++i) {
+      inputs[i] = input_of(picks[i]);
+      outs[i] = output_place(args, picks[i], product.first_strip);
+    }
+    product.outs = outs.data();
+    if (reply) return work.kernels.stream_product(product, arranged(picks.front()), args.rows);
+    work.kernels.blocked_product(product, inputs.data(), arrays.per_thread[thread]);
+  });
+}
+
+void run_in_floats(const Workspace& work, const ExpertMlpArgs& args) {
+  const bool reply = args.kind == RowKind::kReply;
+  const int picks = args.rows * args.picks_per_row;
+  Scratch scratch(work.memory);
+  const FloatArrays arrays(scratch, picks, reply ? picks : 0, args.shape.hidden_width(), args.shape.inner_width(),
+                           work.pool.size());
+  const auto batches = make_batches(args, reply ? kStreamRows : kGemmRows, arrays);
+  const auto multiply_tiles = [&](const LinearArgs& part, const RowSources& sources) {
+    multiply_batches(work, arrays, batches, part, sources);
+  };
+  multiply(work, gated_product(args, arrays.inner), {args.picks_per_row, 0, args.picks, args.slots},
+           std::cref(multiply_tiles));
+  multiply(work, down_product(args, arrays.inner), {1, args.shape.down_offset(), args.picks, args.slots},
+           std::cref(multiply_tiles));
 }
 
 }  // namespace
@@ -202,14 +230,15 @@ uint64_t expert_mlp_scratch_bytes(const OpLimits& limits, int threads) {
   const int rows = std::max(limits.prompt_rows, limits.reply_rows);
   return std::max(
       bytes_taken_by<IntegerArrays>(limits.reply_rows, limits.picks_per_row, limits.hidden_width, limits.expert_width),
-      bytes_taken_by<BlockedArrays>(rows, limits.picks_per_row, limits.expert_width, threads));
+      bytes_taken_by<FloatArrays>(rows * limits.picks_per_row, limits.reply_rows * limits.picks_per_row,
+                                  limits.hidden_width, limits.expert_width, threads));
 }
 
 void expert_mlp(const Workspace& work, const ExpertMlpArgs& args) {
   if (args.kind == RowKind::kReply && args.shape.is_nvfp4()) {
     run_in_integers(work, args);
   } else {
-    run_blocked(work, args);
+    run_in_floats(work, args);
   }
 }
 

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <limits>
 
+#include "base/half.h"
 #include "ops/cache_codes.h"
+#include "ops/trellis.h"
 
 // That leaves AVX-512 with VNNI, AVX2 and SSE2, or NEON with and without dot products. The kernels keep vectors in
 // arrays, which SVE does not allow.

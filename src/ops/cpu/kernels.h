@@ -31,7 +31,7 @@ constexpr size_t output_bytes(LinearOutput output, int strips) {
   return values * (output == LinearOutput::kFloat ? sizeof(float) : sizeof(Bf16));
 }
 
-// The column that nibble `nibble` of an NVFP4 word holds.
+// The column that nibble `nibble` of a word holds.
 constexpr int nibble_column(int nibble) { return 2 * (nibble % 4) + nibble / 4; }
 
 // A tile's row is decoded in whatever order needs the fewest shuffles. This is the column at each place.
@@ -43,7 +43,8 @@ constexpr std::array<uint8_t, kTileColumns> decoded_columns(WeightFormat format)
     const int word = place % 4;
     int column = 2 * (place % 32) + place / 32;
     if (format == WeightFormat::kBf16) column = 16 * t + 8 * (step / 2) + 2 * word + step % 2;
-    if (format == WeightFormat::kNvfp4) column = 16 * t + 8 * (word % 2) + nibble_column(2 * step + word / 2);
+    if (code_bits(format) <= 4) column = 16 * t + 8 * (word % 2) + nibble_column(2 * step + word / 2);
+    if (format == WeightFormat::kTrellis) column = 16 * t + 4 * word + step;
     columns[place] = static_cast<uint8_t>(column);
   }
   return columns;

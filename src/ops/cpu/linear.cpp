@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "ops/cpu/operations.h"
+#include "ops/cpu/product.h"
 
 namespace sluice::cpu {
 namespace {
@@ -24,10 +25,8 @@ struct PromptArrays {
 
 // Points `outs`, which must outlive the result, at the rows from `first_row` on.
 Product part_of(const LinearArgs& args, int first_strip, int strips, int first_row, std::span<std::byte*> outs) {
-  const auto value_bytes = static_cast<int64_t>(args.output == LinearOutput::kFloat ? sizeof(float) : sizeof(Bf16));
-  std::byte* first = static_cast<std::byte*>(args.out) + output_bytes(args.output, first_strip);
   const auto rows = static_cast<int>(outs.size());
-  for (int row = 0; row < rows; ++row) outs[row] = row_of(first, first_row + row, args.out_stride * value_bytes);
+  for (int row = 0; row < rows; ++row) outs[row] = output_place(args, first_row + row, first_strip);
   return {args.weights, first_strip, strips, rows, args.output, args.swiglu, outs.data()};
 }
 
@@ -35,13 +34,8 @@ void multiply_reply_rows(const Workspace& work, const LinearArgs& args) {
   const MatrixShape& shape = args.weights.shape;
   Scratch scratch(work.memory);
   const ReplyArrays arrays(scratch, args.rows, shape.columns);
-  const auto columns = decoded_columns(shape.format);
   work.for_each(args.rows, [&](int64_t row, int /*thread*/) {
-    for (int tile = 0; tile < shape.tiles_per_strip(); ++tile) {
-      const Bf16* input = row_of(row_of(args.input, row, shape.columns), tile, kTileColumns);
-      InputTile& out = row_of(arrays.inputs, tile, args.rows)[row];
-      for (int place = 0; place < kTileColumns; ++place) out.values[place] = to_float(input[columns[place]]);
-    }
+    arrange_input(row_of(args.input, row, shape.columns), shape, arrays.inputs + row, args.rows);
   });
 
   const auto by_bytes = static_cast<int>(kStreamTaskBytes / shape.strip_bytes());
@@ -82,11 +76,10 @@ uint64_t linear_scratch_bytes(const OpLimits& limits, int threads) {
 }
 
 void linear(const Workspace& work, const LinearArgs& args) {
-  if (args.kind == RowKind::kReply) {
-    multiply_reply_rows(work, args);
-  } else {
-    multiply_prompt_rows(work, args);
-  }
+  multiply(work, args, {}, [&work](LinearArgs part, const RowSources& sources) {
+    part.weights.data += sources.matrix_offset;
+    (part.kind == RowKind::kReply ? multiply_reply_rows : multiply_prompt_rows)(work, part);
+  });
 }
 
 }  // namespace sluice::cpu

@@ -22,6 +22,7 @@ void sample(const Workspace& work, const SampleArgs& args);
 void read_memory(const Workspace& work, std::span<const std::byte> memory);
 
 uint64_t linear_scratch_bytes(const OpLimits& limits, int threads);
+uint64_t rotation_scratch_bytes(const OpLimits& limits);
 uint64_t select_blocks_scratch_bytes(const OpLimits& limits);
 uint64_t attention_scratch_bytes(int threads);
 uint64_t expert_mlp_scratch_bytes(const OpLimits& limits, int threads);

@@ -48,6 +48,7 @@ struct Workspace {
   const Kernels& kernels;
   ThreadPool& pool;
   std::span<std::byte> memory;
+  std::span<std::byte> rotation_memory;  // apart, because it is used while the other is
 
   // Calls task(index, thread). Passing it on by reference keeps std::function from allocating.
   template <typename Task>

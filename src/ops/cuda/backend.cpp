@@ -34,23 +34,22 @@ class CudaBackend final : public Backend {
   }
 
   uint64_t scratch_bytes(const OpLimits& limits) const override {
-    return shared_scratch_bytes(limits) + gemm_scratch_bytes_(limits);
+    return cuda::rotation_scratch(limits) + gemm_scratch_bytes_(limits) + shared_scratch_bytes(limits);
   }
 
   void reserve(const OpLimits& limits) override {
     scratch_.reset();
     scratch_ = device_.allocate(scratch_bytes(limits));
-    context_.gemm_scratch = scratch_.get();
-    context_.scratch = scratch_.get() + gemm_scratch_bytes_(limits);
+    context_.rotation_scratch = scratch_.get();
+    context_.rotation_scratch_bytes = cuda::rotation_scratch(limits);
+    context_.gemm_scratch = scratch_.get() + context_.rotation_scratch_bytes;
+    context_.scratch = context_.gemm_scratch + gemm_scratch_bytes_(limits);
     context_.scratch_bytes = shared_scratch_bytes(limits);
   }
 
   void gather(const GatherArgs& args) override { cuda::gather(context_, args); }
   void add_norm(const AddNormArgs& args) override { cuda::add_norm(context_, args); }
-  void linear(const LinearArgs& args) override {
-    if (args.kind == RowKind::kReply) return cuda::linear_reply(context_, args);
-    context_.gemm(context_, args, {});
-  }
+  void linear(const LinearArgs& args) override { cuda::multiply(context_, args, {}); }
   void prepare_heads(const PrepareHeadsArgs& args) override { cuda::prepare_heads(context_, args); }
   void select_blocks(const SelectBlocksArgs& args) override { cuda::select_blocks(context_, args); }
   void attention(const AttentionArgs& args) override {
@@ -58,7 +57,8 @@ class CudaBackend final : public Backend {
   }
   void route(const RouteArgs& args) override { cuda::route(context_, args); }
   void expert_mlp(const ExpertMlpArgs& args) override {
-    (args.kind == RowKind::kReply && args.shape.is_nvfp4() ? cuda::expert_reply : cuda::expert_prompt)(context_, args);
+    (args.kind == RowKind::kReply && args.shape.is_nvfp4() ? cuda::expert_reply : cuda::expert_products)(context_,
+                                                                                                         args);
   }
   void post_picks(const ExpertMailArgs& args) override { cuda::post_picks(context_, args); }
   void receive_plan(const ExpertMailArgs& args) override { cuda::receive_plan(context_, args); }
@@ -71,7 +71,7 @@ class CudaBackend final : public Backend {
  private:
   static size_t shared_scratch_bytes(const OpLimits& limits) {
     return std::max({cuda::select_blocks_scratch(limits), cuda::attention_reply_scratch(limits),
-                     cuda::expert_prompt_scratch(limits), cuda::expert_reply_scratch(limits),
+                     cuda::expert_products_scratch(limits), cuda::expert_reply_scratch(limits),
                      cuda::sample_scratch(limits)});
   }
 

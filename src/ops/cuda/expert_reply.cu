@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
   const int lane = lane_index();
   // The picks and slots are at least two kernels old, so the weights can start to flow before the wait.
   const int expert = __ldcg(args.picks + blockIdx.y);
-  const auto* slot =
-      reinterpret_cast<const std::byte*>(__ldcg(reinterpret_cast<const unsigned long long*>(args.slots) + expert));
+  const std::byte* slot = read_slot(args.slots, expert);
   if (slot == nullptr) {
     // If no block waited, the next kernel could start before the previous one has ended.
     if (blockIdx.x == 0 && blockIdx.y == 0) await_inputs();
@@ -150,7 +149,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
   if (group.count == 0) return;
   const int first_strip = blockIdx.x * kStrips;
   TileStream<WeightFormat::kNvfp4, kStrips, 3, kWarps> stream(matrix, first_strip, warp_index());
-  const float scale = output_scale(matrix, first_strip + lane / kStripRows, lane / kHalfStripRows % 2);
+  const float scale =
+      output_scale<WeightFormat::kNvfp4>(matrix, first_strip + lane / kStripRows, lane / kHalfStripRows % 2);
 
   const QuantizedBlock* blocks[kPicks];
   int own_pick = 0;

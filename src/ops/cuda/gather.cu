@@ -15,9 +15,20 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(GatherArgs args) {
   if (chunk < chunks) to[chunk] = from[chunk];
 }
 
+__global__ void __launch_bounds__(kThreads) gather_affine_kernel(GatherArgs args) {
+  await_inputs();
+  const int column = blockIdx.y * kThreads + threadIdx.x;
+  if (column >= args.width) return;
+  args.out[static_cast<size_t>(blockIdx.x) * args.width + column] =
+      args.affine[static_cast<size_t>(args.indices[blockIdx.x]) * args.width + column];
+}
+
 }  // namespace
 
 void gather(const Context& context, const GatherArgs& args) {
+  if (args.table == nullptr) {
+    return launch(context, gather_affine_kernel, {dim3(args.rows, ceil_div(args.width, kThreads)), kThreads}, args);
+  }
   launch(context, gather_kernel, {dim3(args.rows, ceil_div(args.width / 8, kThreads)), kThreads}, args);
 }
 

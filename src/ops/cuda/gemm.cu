@@ -18,9 +18,9 @@ constexpr int kPrefetchTiles = 6;
 static_assert(kThreads * 16 == kRowsPerQuarter * kRowBytes, "the block copies a quarter at once");
 static_assert(kStages * kStageBytes <= kPortableSharedBytes);
 
-// Adds one tile's products. In odd rows neighbouring 16-byte chunks are swapped, which avoids bank conflicts.
-template <int kQuarters, typename Tiles>
-__device__ __forceinline__ void multiply_tile(const Tiles& tiles, const std::byte* stage, Sums& sums) {
+// Adds one term of a tile's products. In odd rows neighbouring 16-byte chunks are swapped, which avoids bank conflicts.
+template <WeightFormat kFormat, int kQuarters, typename Tiles>
+__device__ __forceinline__ void multiply_tile(const Tiles& tiles, int term, const std::byte* stage, Sums& sums) {
   const int g = lane_index() / 4;
 #pragma unroll
   for (int chunk = 0; chunk < 2; ++chunk) {
@@ -28,18 +28,18 @@ __device__ __forceinline__ void multiply_tile(const Tiles& tiles, const std::byt
     MmaLeft weights[kStripsPerWarp][2];
 #pragma unroll
     for (int strip = 0; strip < kStripsPerWarp; ++strip) {
-      weights[strip][0] = tiles[strip].operand(chunk * 2);
-      weights[strip][1] = tiles[strip].operand(chunk * 2 + 1);
+      weights[strip][0] = tiles[strip].operand(chunk * 2, term);
+      weights[strip][1] = tiles[strip].operand(chunk * 2 + 1, term);
     }
 #pragma unroll
     for (int eight = 0; eight < kQuarters * kRowsPerQuarter / 8; ++eight) {
       const uint4 values = *reinterpret_cast<const uint4*>(inputs + eight * 8 * kRowBytes);
 #pragma unroll
       for (int strip = 0; strip < kStripsPerWarp; ++strip)
-        mma(sums[strip][eight], weights[strip][0], values.x, values.y);
+        multiply_operands<kFormat>(sums[strip][eight], weights[strip][0], values.x, values.y);
 #pragma unroll
       for (int strip = 0; strip < kStripsPerWarp; ++strip)
-        mma(sums[strip][eight], weights[strip][1], values.z, values.w);
+        multiply_operands<kFormat>(sums[strip][eight], weights[strip][1], values.z, values.w);
     }
   }
 }
@@ -50,6 +50,8 @@ __device__ __forceinline__ void multiply(const LinearArgs& args, const GemmBlock
   const int first_strip = block.first_strip(warp_index());
   extern __shared__ __align__(16) std::byte stages[];
   const int tile_count = matrix.shape.tiles_per_strip();
+  const int bits = matrix.shape.trellis_bits();
+  const int tile_size = tile_bytes(kFormat, bits);
   const int copied_row = threadIdx.x / 8;
   const int copied_chunk = threadIdx.x % 8;
   const uint32_t copy_target = shared_address(stages) + copied_row * kRowBytes + (copied_chunk ^ (copied_row % 2)) * 16;
@@ -72,17 +74,16 @@ __device__ __forceinline__ void multiply(const LinearArgs& args, const GemmBlock
 
   // Registers hold one tile ahead, which covers the latency of L2 but not that of memory.
   const int line_offset = lane_index() % 16 * 128;
-  const std::byte* ahead = matrix.data + (first_strip + lane_index() / 16) * matrix.shape.strip_bytes() +
-                           kPrefetchTiles * tile_bytes(kFormat) + line_offset;
-  const int prefetched_tiles = line_offset < tile_bytes(kFormat) ? tile_count - kPrefetchTiles : 0;
+  const std::byte* ahead = matrix.data + (first_strip + lane_index() / 16) * strip_bytes<kFormat>(matrix.shape) +
+                           kPrefetchTiles * tile_size + line_offset;
+  const int prefetched_tiles = line_offset < tile_size ? tile_count - kPrefetchTiles : 0;
 
   using Tiles = std::array<WeightTile<kFormat>, kStripsPerWarp>;
-  const auto load_weights = [&, strips = matrix.data + first_strip * matrix.shape.strip_bytes()](int tile) {
+  const auto load_weights = [&, strips = matrix.data + first_strip * strip_bytes<kFormat>(matrix.shape)](int tile) {
     Tiles tiles;
 #pragma unroll
     for (int strip = 0; strip < kStripsPerWarp; ++strip) {
-      tiles[strip].template load<GlobalWeights>(strips + (strip * tile_count + tile) * tile_bytes(kFormat),
-                                                lane_index());
+      tiles[strip].template load<GlobalWeights>(strips + (strip * tile_count + tile) * tile_size, lane_index(), bits);
     }
     return tiles;
   };
@@ -93,13 +94,20 @@ __device__ __forceinline__ void multiply(const LinearArgs& args, const GemmBlock
   for (int tile = 0; tile < kStages - 1; ++tile) copy_inputs(tile);
 #pragma unroll 1
   for (int tile = 0; tile < tile_count; ++tile) {
-    const Tiles current = next;
+    Tiles current = next;
     await_copies<kStages - 2>();
     __syncthreads();
     next = load_weights(min(tile + 1, tile_count - 1));
     copy_inputs(tile + kStages - 1);
-    if (tile < prefetched_tiles) prefetch_to_l2(ahead + tile * tile_bytes(kFormat));
-    multiply_tile<kQuarters>(current, stages + tile % kStages * kStageBytes, sums);
+    if (tile < prefetched_tiles) prefetch_to_l2(ahead + tile * tile_size);
+#pragma unroll
+    for (int strip = 0; strip < kStripsPerWarp; ++strip) current[strip].unpack(lane_index(), bits);
+#pragma unroll 1
+    for (int term = 0; term < WeightTile<kFormat>::kTerms; ++term) {
+      // Or the compiler would hold all of the inputs in registers from one term to the next.
+      if (WeightTile<kFormat>::kTerms > 1) asm volatile("" ::: "memory");
+      multiply_tile<kFormat, kQuarters>(current, term, stages + tile % kStages * kStageBytes, sums);
+    }
   }
 }
 

@@ -68,17 +68,15 @@ __device__ __forceinline__ void with_quarters(const GemmBlock& block, Action act
 }
 
 // Sums that become bf16 are transposed first, so that a lane stores neighbouring outputs of one row.
-template <WeightFormat kFormat, LinearOutput kOutput>
+template <LinearOutput kOutput>
 __device__ __forceinline__ void store_block_as(const LinearArgs& args, const GemmBlock& block, int first_strip,
                                                const Sums& sums) {
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
   int output_rows[4];
-  float factors[kStripsPerWarp][2];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     output_rows[i] = block.output_row(i * kRowsPerQuarter + lane_index());
-    factors[i / 2][i % 2] = sum_factor<kFormat>(block.matrix, first_strip + i / 2, i % 2);
   }
 #pragma unroll
   for (int eight = 0; eight < kGemmRows / 8; ++eight) {
@@ -87,9 +85,7 @@ __device__ __forceinline__ void store_block_as(const LinearArgs& args, const Gem
       return static_cast<size_t>(__shfl_sync(kWholeWarp, output_rows[eight / 4], eight % 4 * 8 + row)) *
              args.out_stride;
     };
-    const auto sum = [&](int strip, int half, int odd) {
-      return sums[strip][eight][half * 2 + odd] * factors[strip][half];
-    };
+    const auto sum = [&](int strip, int half, int odd) { return sums[strip][eight][half * 2 + odd]; };
     if constexpr (kOutput == LinearOutput::kFloat) {
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
@@ -114,14 +110,19 @@ __device__ __forceinline__ void store_block_as(const LinearArgs& args, const Gem
 }
 
 template <WeightFormat kFormat>
-__device__ __forceinline__ void store_block(const LinearArgs& args, const GemmBlock& block, int warp,
-                                            const Sums& sums) {
+__device__ __forceinline__ void store_block(const LinearArgs& args, const GemmBlock& block, int warp, Sums& sums) {
   const int strip = block.own_strip(warp);
   if (strip != block.first_strip(warp)) return;
-  if (args.output == LinearOutput::kFloat)
-    return store_block_as<kFormat, LinearOutput::kFloat>(args, block, strip, sums);
-  if (args.output == LinearOutput::kBf16) return store_block_as<kFormat, LinearOutput::kBf16>(args, block, strip, sums);
-  store_block_as<kFormat, LinearOutput::kSwiglu>(args, block, strip, sums);
+#pragma unroll
+  for (int i = 0; i < 2 * kStripsPerWarp; ++i) {
+    const float factor = sum_factor<kFormat>(block.matrix, strip + i / 2, i % 2);
+#pragma unroll
+    for (int value = 0; value < kGemmRows / 4; ++value) sums[i / 2][value / 2][i % 2 * 2 + value % 2] *= factor;
+  }
+  if (kFormat == WeightFormat::kTrellis || args.output == LinearOutput::kFloat)
+    return store_block_as<LinearOutput::kFloat>(args, block, strip, sums);
+  if (args.output == LinearOutput::kBf16) return store_block_as<LinearOutput::kBf16>(args, block, strip, sums);
+  store_block_as<LinearOutput::kSwiglu>(args, block, strip, sums);
 }
 
 }  // namespace sluice::cuda

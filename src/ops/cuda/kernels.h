@@ -24,6 +24,10 @@ struct GroupedRows {
   size_t matrix_offset = 0;        // within an expert
   const int32_t* order = nullptr;  // the output rows, group by group
   int outputs_per_input = 1;       // output row r reads input row r / outputs_per_input
+  // Output row r meets the expert in slots[picks[r]]. Reply rows have these in place of groups.
+  const int32_t* picks = nullptr;
+  const std::byte* const* slots = nullptr;
+  bool picks_settled = false;  // they and the slots are two or more kernels old
 };
 
 struct Context;
@@ -42,6 +46,8 @@ struct Context {
   std::byte* scratch = nullptr;
   size_t scratch_bytes = 0;
   std::byte* gemm_scratch = nullptr;  // apart, because other operations call the GEMM
+  std::byte* rotation_scratch = nullptr;
+  size_t rotation_scratch_bytes = 0;
 };
 
 // The virtual architecture, such as 90, of the code that this GPU will run, or 0 if the build has none for it.
@@ -49,10 +55,15 @@ int compiled_architecture();
 
 void gather(const Context& context, const GatherArgs& args);
 void add_norm(const Context& context, const AddNormArgs& args);
-void linear_reply(const Context& context, const LinearArgs& args);
 void prepare_heads(const Context& context, const PrepareHeadsArgs& args);
 void attention_prompt(const Context& context, const AttentionArgs& args);
 void route(const Context& context, const RouteArgs& args);
+
+// Any product with weights. It calls the GEMM or one of the two after it.
+size_t rotation_scratch(const OpLimits& limits);
+void multiply(const Context& context, const LinearArgs& args, const GroupedRows& grouped);
+void linear_reply(const Context& context, const LinearArgs& args);
+void picked_reply(const Context& context, const LinearArgs& args, const GroupedRows& grouped);
 
 size_t select_blocks_scratch(const OpLimits& limits);
 void select_blocks(const Context& context, const SelectBlocksArgs& args);
@@ -60,8 +71,8 @@ void select_blocks(const Context& context, const SelectBlocksArgs& args);
 size_t attention_reply_scratch(const OpLimits& limits);
 void attention_reply(const Context& context, const AttentionArgs& args);
 
-size_t expert_prompt_scratch(const OpLimits& limits);
-void expert_prompt(const Context& context, const ExpertMlpArgs& args);
+size_t expert_products_scratch(const OpLimits& limits);
+void expert_products(const Context& context, const ExpertMlpArgs& args);
 
 size_t expert_reply_scratch(const OpLimits& limits);
 void expert_reply(const Context& context, const ExpertMlpArgs& args);

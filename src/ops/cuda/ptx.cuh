@@ -22,6 +22,15 @@ __device__ __forceinline__ void mma(float (&sums)[4], const MmaLeft& left, uint3
         "r"(right_high));
 }
 
+// The same, for operands of fp16 values.
+__device__ __forceinline__ void mma_f16(float (&sums)[4], const MmaLeft& left, uint32_t right_low,
+                                        uint32_t right_high) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left.pairs[0]), "r"(left.pairs[1]), "r"(left.pairs[2]), "r"(left.pairs[3]), "r"(right_low),
+        "r"(right_high));
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -84,6 +93,18 @@ __device__ __forceinline__ uint32_t load_streaming_pair(const void* from) {
   return v;
 }
 
+__device__ __forceinline__ uint32_t load_streaming_word(const void* from) {
+  uint32_t v;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from));
+  return v;
+}
+
+__device__ __forceinline__ uint2 load_streaming_two_words(const void* from) {
+  uint2 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+  return v;
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
@@ -121,6 +142,21 @@ __device__ __forceinline__ uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   uint32_t product;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
   return product;
+}
+
+// What multiply_bf16(a, b) lost in rounding to `product`, exactly.
+__device__ __forceinline__ uint32_t product_error_bf16(uint32_t a, uint32_t b, uint32_t product) {
+  uint32_t error;
+  asm("{ .reg .b32 negated; neg.bf16x2 negated, %3; fma.rn.bf16x2 %0, %1, %2, negated; }"
+      : "=r"(error)
+      : "r"(a), "r"(b), "r"(product));
+  return error;
+}
+
+__device__ __forceinline__ uint32_t multiply_add_f16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // `index` must be known at compile time.

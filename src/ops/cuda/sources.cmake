@@ -5,12 +5,14 @@ target_sources(sluice_ops PRIVATE
   cuda/backend.cpp
   cuda/ceilings.cu
   cuda/expert_mail.cu
-  cuda/expert_prompt.cu
+  cuda/expert_products.cu
   cuda/expert_reply.cu
   cuda/gather.cu
   cuda/gemm.cu
   cuda/linear_reply.cu
+  cuda/picked_reply.cu
   cuda/prepare_heads.cu
+  cuda/product.cu
   cuda/route.cu
   cuda/sample.cu
   cuda/select_blocks.cu)

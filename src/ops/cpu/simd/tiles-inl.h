@@ -36,15 +36,20 @@ HWY_INLINE Bytes look_up_e2m1(Words codes) {
 #endif
 }
 
+// Its rows come in terms that add up to the weights, and whose products with an input are exact in fp32. `bits` is the
+// width of a trellis's codes.
 template <WeightFormat kFormat>
 class Tile;
+
+template <WeightFormat kFormat>
+constexpr int kTerms = is_affine(kFormat) ? 2 : 1;
 
 template <>
 class Tile<WeightFormat::kBf16> {
  public:
-  explicit Tile(const std::byte* tile) : codes_(tile) {}
+  Tile(const std::byte* tile, int /*bits*/) : codes_(tile) {}
 
-  HWY_INLINE DecodedRow row(int g, int half) const {
+  HWY_INLINE DecodedRow row(int g, int half, int /*term*/) const {
     DecodedRow out;
     for (int i = 0; i < 2; ++i) {
       const std::byte* line = codes_ + ((half * 2 + i) * kHalfStripRows + g) * kTileRowBytes;
@@ -61,30 +66,46 @@ class Tile<WeightFormat::kBf16> {
   const std::byte* codes_;
 };
 
+// A row of a tile of bytes. widen(a vector of codes, parity, first, second) gives the even or the odd ones' values.
+template <typename Widen>
+HWY_INLINE DecodedRow byte_row(const std::byte* tile, int g, int half, Widen widen) {
+  const std::byte* line = tile + (half * kHalfStripRows + g) * kTileRowBytes;
+  DecodedRow out;
+  for (int part = 0; part < kParts; ++part) {
+    const auto codes = load_as(kI8, line + part * sizeof(Bytes));
+    for (int parity = 0; parity < 2; ++parity) {
+      const int v = 2 * (parity * kParts + part);
+      widen(codes, parity, out[v], out[v + 1]);
+    }
+  }
+  return out;
+}
+
+// Times kWidenedE4m3Factor.
+HWY_INLINE DecodedRow e4m3_row(const std::byte* tile, int g, int half) {
+  return byte_row(tile, g, half, [](auto codes, int parity, Floats& first, Floats& second) HWY_ATTR {
+    // One multiply picks the even or the odd bytes, extends their signs and shifts them.
+    const Bytes picker = hn::BitCast(kU8, hn::Set(kU32, 0x00800080U << (8 * parity)));
+    widen_shifted_e4m3(hn::SatWidenMulPairwiseAdd(kI16, picker, codes), first, second);
+  });
+}
+
+// 2^(byte - 127) / kWidenedE4m3Factor, which is never subnormal.
+HWY_INLINE Floats widen_e8m0(const void* bytes) {
+  const Words exponents = hn::PromoteTo(kU32, load_as(hn::Rebind<uint8_t, FloatTag>(), bytes));
+  return hn::BitCast(kF32, hn::ShiftLeft<23>(exponents + hn::Set(kU32, 8)));
+}
+
 template <>
 class Tile<WeightFormat::kMxfp8> {
  public:
-  explicit Tile(const std::byte* tile) : codes_(tile) {
+  Tile(const std::byte* tile, int /*bits*/) : codes_(tile) {
     const std::byte* scales = tile + tile_code_bytes(WeightFormat::kMxfp8);
-    for (size_t i = 0; i < scales_.size(); i += kWidth) {
-      const Words exponents = hn::PromoteTo(kU32, load_as(hn::Rebind<uint8_t, FloatTag>(), scales + i));
-      // The 8 makes up for kWidenedE4m3Factor, and leaves no scale subnormal.
-      hn::Store(hn::BitCast(kF32, hn::ShiftLeft<23>(exponents + hn::Set(kU32, 8))), kF32, &scales_[i]);
-    }
+    for (size_t i = 0; i < scales_.size(); i += kWidth) hn::Store(widen_e8m0(scales + i), kF32, &scales_[i]);
   }
 
-  HWY_INLINE DecodedRow row(int g, int half) const {
-    const std::byte* line = codes_ + (half * kHalfStripRows + g) * kTileRowBytes;
-    DecodedRow out;
-    for (int part = 0; part < kParts; ++part) {
-      const auto codes = load_as(kI8, line + part * sizeof(Bytes));
-      for (int parity = 0; parity < 2; ++parity) {
-        // One multiply picks the even or the odd bytes, extends their signs and shifts them.
-        const Bytes picker = hn::BitCast(kU8, hn::Set(kU32, 0x00800080U << (8 * parity)));
-        const int v = 2 * (parity * kParts + part);
-        widen_shifted_e4m3(hn::SatWidenMulPairwiseAdd(kI16, picker, codes), out[v], out[v + 1]);
-      }
-    }
+  HWY_INLINE DecodedRow row(int g, int half, int /*term*/) const {
+    DecodedRow out = e4m3_row(codes_, g, half);
     for (int v = 0; v < kRowVectors; ++v) out[v] *= hn::Set(kF32, scales_[(g * 2 + v / kParts % 2) * 2 + half]);
     return out;
   }
@@ -95,31 +116,38 @@ class Tile<WeightFormat::kMxfp8> {
 };
 
 template <>
-class Tile<WeightFormat::kNvfp4> {
+class Tile<WeightFormat::kFp8> {
  public:
-  explicit Tile(const std::byte* tile) : codes_(tile) {
-    // A doubled value is converted where it stands, in the top byte of a word.
-    const Floats factor = hn::Set(kF32, 0x1p-25F / kWidenedE4m3Factor);
-    for (int i = 0; i < kScales; i += 2 * kWidth) {
-      Floats first;
-      Floats second;
-      widen_e4m3(tile + tile_code_bytes(WeightFormat::kNvfp4) + i, first, second);
-      hn::Store(first * factor, kF32, &scales_[i]);
-      hn::Store(second * factor, kF32, &scales_[i + kWidth]);
-    }
+  Tile(const std::byte* tile, int /*bits*/) : codes_(tile) {}
+
+  HWY_INLINE DecodedRow row(int g, int half, int /*term*/) const {
+    DecodedRow out = e4m3_row(codes_, g, half);
+    for (Floats& values : out) values *= hn::Set(kF32, 1 / kWidenedE4m3Factor);
+    return out;
   }
 
-  HWY_INLINE DecodedRow row(int g, int half) const {
-    const hn::Repartition<uint64_t, FloatTag> blocks;
+ private:
+  const std::byte* codes_;
+};
+
+// One part of a row of a tile of nibbles, with a code in the low nibble of each byte. Byte `step` of its words is for
+// vector step * kParts + part of a DecodedRow.
+HWY_INLINE Words nibbles_of_row(const void* tile, int g, int half, int part) {
+  const hn::Repartition<uint64_t, FloatTag> blocks;
+  const Words codes = load_as(kU32, static_cast<const std::byte*>(tile) + g * kTileRowBytes + part * sizeof(Words));
+  const auto low = hn::BitCast(blocks, codes);
+  const auto high = hn::BitCast(blocks, hn::ShiftRight<4>(codes));
+  return hn::BitCast(kU32, half == 0 ? hn::InterleaveLower(blocks, low, high) : hn::InterleaveUpper(blocks, low, high));
+}
+
+class E2m1Tile {
+ public:
+  HWY_INLINE DecodedRow row(int g, int half, int /*term*/) const {
     const hn::Half<FloatTag> narrow;
     const Words scale_places = hn::ShiftLeft<1>(hn::ShiftRight<2>(hn::Iota(kU32, 0))) + hn::Set(kU32, half);
     DecodedRow out;
     for (int part = 0; part < kParts; ++part) {
-      const Words codes = load_as(kU32, codes_ + g * kTileRowBytes + part * sizeof(Words));
-      const auto low = hn::BitCast(blocks, codes);
-      const auto high = hn::BitCast(blocks, hn::ShiftRight<4>(codes));
-      const auto own = half == 0 ? hn::InterleaveLower(blocks, low, high) : hn::InterleaveUpper(blocks, low, high);
-      const Ints values = hn::BitCast(kI32, look_up_e2m1<0>(hn::BitCast(kU32, own)));
+      const Ints values = hn::BitCast(kI32, look_up_e2m1<0>(nibbles_of_row(codes_, g, half, part)));
       const Floats scales = hn::ZeroExtendVector(kF32, hn::Load(narrow, &scales_[(g * kLanes + part * kWidth) / 2]));
       const Floats scale = hn::TableLookupLanes(scales, hn::IndicesFromVec(kF32, scale_places));
       for (int step = 0; step < 4; ++step) {
@@ -130,11 +158,148 @@ class Tile<WeightFormat::kNvfp4> {
     return out;
   }
 
- private:
+ protected:
   static constexpr int kScales = tile_scale_bytes(WeightFormat::kNvfp4);
+  static constexpr float kScaleFactor = 0x1p-25F;  // a doubled value is converted where it stands, in a word's top byte
 
-  alignas(64) std::array<float, kScales> scales_;
+  explicit E2m1Tile(const std::byte* tile) : codes_(tile) {}
+  HWY_INLINE void set_scales(int first, Floats scales) { hn::Store(scales, kF32, &scales_[first]); }
+
+ private:
+  alignas(64) std::array<float, kScales> scales_;  // [g][t][half]
   const std::byte* codes_;
+};
+
+template <>
+class Tile<WeightFormat::kNvfp4> : public E2m1Tile {
+ public:
+  Tile(const std::byte* tile, int /*bits*/) : E2m1Tile(tile) {
+    const Floats factor = hn::Set(kF32, kScaleFactor / kWidenedE4m3Factor);
+    for (int i = 0; i < kScales; i += 2 * kWidth) {
+      Floats first;
+      Floats second;
+      widen_e4m3(tile + tile_code_bytes(WeightFormat::kNvfp4) + i, first, second);
+      set_scales(i, first * factor);
+      set_scales(i + kWidth, second * factor);
+    }
+  }
+};
+
+template <>
+class Tile<WeightFormat::kMxfp4> : public E2m1Tile {
+ public:
+  Tile(const std::byte* tile, int /*bits*/) : E2m1Tile(tile) {
+    const std::byte* pairs = tile + tile_code_bytes(WeightFormat::kMxfp4);
+    std::array<uint8_t, kScales> doubled;  // each serves two values of t
+    for (int i = 0; i < kScales; i += 4 * kWidth) {
+      const Words own = hn::PromoteTo(kU32, load_as(hn::Rebind<uint16_t, FloatTag>(), pairs + i / 2));
+      hn::StoreU(hn::BitCast(kU8, own | hn::ShiftLeft<16>(own)), kU8, &doubled[i]);
+    }
+    for (int i = 0; i < kScales; i += kWidth) {
+      set_scales(i, widen_e8m0(&doubled[i]) * hn::Set(kF32, kScaleFactor * kWidenedE4m3Factor));
+    }
+  }
+};
+
+// The terms are code * scale, and the bias.
+template <WeightFormat kFormat>
+  requires(is_affine(kFormat))
+class Tile<kFormat> {
+ public:
+  Tile(const std::byte* tile, int /*bits*/) : codes_(tile) {
+    std::memcpy(scales_and_biases_.data(), tile + tile_code_bytes(kFormat), sizeof scales_and_biases_);
+    if constexpr (kBits == 3) {
+      const Words top = hn::Set(kU32, 0x88888888);
+      for (size_t lane = 0; lane < nibbles_.size() / 4; lane += kWidth) {
+        const auto word = [&](int i) HWY_ATTR { return load_as(kU32, tile + i * kTileBytesPerBit + lane * 4); };
+        const Words fourth =
+            hn::ShiftRight<3>(word(0) & top) | hn::ShiftRight<2>(word(1) & top) | hn::ShiftRight<1>(word(2) & top);
+        hn::StoreInterleaved4(word(0), word(1), word(2), fourth, kU32, &nibbles_[lane * 4]);
+      }
+    }
+  }
+
+  HWY_INLINE DecodedRow row(int g, int half, int term) const {
+    const Floats factor = hn::Set(kF32, to_float(scales_and_biases_[(g * 2 + term) * 2 + half]));
+    DecodedRow out;
+    if (term == 0) out = integers(g, half);
+    for (Floats& values : out) values = term == 0 ? values * factor : factor;
+    return out;
+  }
+
+ private:
+  static constexpr int kBits = code_bits(kFormat);
+
+  HWY_INLINE DecodedRow integers(int g, int half) const {
+    if constexpr (kBits == 8) {
+      return byte_row(codes_, g, half, [](auto codes, int parity, Floats& first, Floats& second) HWY_ATTR {
+        const auto own = hn::ShiftRightSame(hn::BitCast(kI16, codes), 8 * parity) & hn::Set(kI16, 0xFF);
+        first = hn::ConvertTo(kF32, hn::PromoteLowerTo(kI32, own));
+        second = hn::ConvertTo(kF32, hn::PromoteUpperTo(kI32, own));
+      });
+    }
+    DecodedRow out;
+    for (int part = 0; part < kParts; ++part) {
+      const Words codes =
+          kBits == 3 ? nibbles_of_row(nibbles_.data(), g, half, part) : nibbles_of_row(codes_, g, half, part);
+      for (int step = 0; step < 4; ++step) {
+        const Words own = hn::ShiftRightSame(codes, 8 * step) & hn::Set(kU32, (1 << kBits) - 1);
+        out[step * kParts + part] = hn::ConvertTo(kF32, hn::BitCast(kI32, own));
+      }
+    }
+    return out;
+  }
+
+  alignas(64) std::array<uint32_t, tile_code_bytes(WeightFormat::kAffine4) / 4> nibbles_;  // of kAffine3
+  std::array<Bf16, 2 * kStripRows> scales_and_biases_;
+  const std::byte* codes_;
+};
+
+// A row's lanes are the 16 bytes [t][block] of each plane.
+template <>
+class Tile<WeightFormat::kTrellis> {
+ public:
+  Tile(const std::byte* tile, int bits) : bits_(bits) {
+    std::memcpy(planes_.data(), tile, tile_code_bytes(WeightFormat::kTrellis, bits));
+    for (int extra = 0; extra < 2; ++extra) {
+      const auto [plane, lanes_back] = borrowed_plane(bits, extra);
+      const Plane& from = planes_[plane];
+      std::rotate_copy(from.begin(), from.end() - 4 * lanes_back, from.end(), planes_[bits + extra].begin());
+    }
+  }
+
+  HWY_INLINE DecodedRow row(int g, int half, int /*term*/) const {
+    DecodedRow out;
+    for (int v = 0; v < kRowVectors; ++v) {
+      const int lowest_bit = (7 - 4 * half - v / kParts) * bits_;
+      const auto bytes = [&](int above) HWY_ATTR {
+        const Plane& plane = planes_[lowest_bit / 8 + above];
+        return hn::PromoteTo(kU32, load_as(hn::Rebind<uint8_t, FloatTag>(), &plane[g * kLanes + v % kParts * kWidth]));
+      };
+      const Words window = bytes(0) | hn::ShiftLeft<8>(bytes(1)) | hn::ShiftLeft<16>(bytes(2));
+      out[v] = values_of(hn::ShiftRightSame(window, lowest_bit % 8) & hn::Set(kU32, 0xFFFF));
+    }
+    return out;
+  }
+
+ private:
+  using Plane = std::array<uint8_t, kTileBytesPerBit>;
+
+  // All is exact in fp32, and is then rounded to the 11 bits of an fp16.
+  HWY_INLINE static Floats values_of(Words states) {
+    const Words mixed = states * hn::Set(kU32, kCodebookMultiplier);
+    const Words mask = hn::Set(kU32, 0x00FF00FF);
+    const Words halves = (mixed & mask) + (hn::ShiftRight<8>(mixed) & mask);
+    const Words level = hn::ShiftRight<16>(halves + hn::ShiftLeft<16>(halves)) + hn::Set(kU32, 1024);
+    const Words exact =
+        hn::BitCast(kU32, hn::ConvertTo(kF32, hn::BitCast(kI32, level)) * hn::Set(kF32, half_to_float(kCodebookStep)) +
+                              hn::Set(kF32, half_to_float(kCodebookStart)));
+    const Words rounded = exact + hn::Set(kU32, 0xFFF) + (hn::ShiftRight<13>(exact) & hn::Set(kU32, 1));
+    return hn::BitCast(kF32, hn::AndNot(hn::Set(kU32, 0x1FFF), rounded));
+  }
+
+  alignas(64) std::array<Plane, kTrellisPlanes> planes_;
+  int bits_;
 };
 
 // `strip` counts from the product's first.
@@ -145,16 +310,23 @@ HWY_INLINE const std::byte* strip_start(const Product& product, int strip) {
 // Turns one row's sums for one strip, [half][g], into outputs.
 HWY_NOINLINE void write_strip(const Product& product, int strip, int row, const float* sums) {
   const Matrix& weights = product.weights;
-  std::array<float, 2> scales{1, 1};
-  if (has_output_scales(weights.shape.format)) {
-    const std::byte* all_scales = weights.data + weights.shape.output_scales_offset();
-    std::memcpy(scales.data(), all_scales + (product.first_strip + strip) * sizeof scales, sizeof scales);
+  const int per_strip = output_scales_per_strip(weights.shape.format);
+  std::array<float, kStripRows> scales{1, 1};
+  if (per_strip > 0) {
+    const size_t bytes = per_strip * sizeof(float);
+    std::memcpy(scales.data(),
+                weights.data + weights.shape.output_scales_offset() + (product.first_strip + strip) * bytes, bytes);
   }
   std::byte* out = product.outs[row] + output_bytes(product.output, strip);
   const hn::CappedTag<float, kHalfStripRows> d;
   for (size_t g = 0; g < kHalfStripRows; g += hn::MaxLanes(d)) {
-    const auto first = hn::Load(d, sums + g) * hn::Set(d, scales[0]);
-    const auto second = hn::Load(d, sums + kHalfStripRows + g) * hn::Set(d, scales[1]);
+    const auto scaled = [&](size_t half) HWY_ATTR {
+      const size_t place = half * kHalfStripRows + g;
+      return hn::Load(d, sums + place) *
+             (per_strip == kStripRows ? hn::LoadU(d, &scales[place]) : hn::Set(d, scales[half]));
+    };
+    const auto first = scaled(0);
+    const auto second = scaled(1);
     switch (product.output) {
       case LinearOutput::kBf16:
         store_bf16(d, first, out + g * sizeof(Bf16));

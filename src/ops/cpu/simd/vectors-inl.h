@@ -70,6 +70,12 @@ HWY_INLINE void widen(const Bf16* values, int count, float* out) {
   }
 }
 
+// The same for the bits of fp16 values.
+HWY_INLINE void widen_halves(const Bf16* values, int count, float* out) {
+  const hn::Rebind<hwy::float16_t, FloatTag> narrow;
+  for (int i = 0; i < count; i += kWidth) hn::Store(hn::PromoteTo(kF32, load_as(narrow, values + i)), kF32, out + i);
+}
+
 // to_bf16, in the low half of each word.
 template <class D>
 HWY_INLINE auto bf16_bits(D /*d*/, hn::Vec<D> values) {

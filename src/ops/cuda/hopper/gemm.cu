@@ -90,9 +90,9 @@ __device__ __forceinline__ void load_block(const GemmBlock& block, const std::by
   const int lane = lane_index();
   const bool takes_image = lane == kBlockStrips;
   const int strip = block.first_strip(lane / kStripsPerWarp) + lane % kStripsPerWarp;
-  const std::byte* from =
-      takes_image ? images + image_offset(block, 0) : block.matrix.data + strip * block.matrix.shape.strip_bytes();
-  const int bytes = takes_image ? block.count * kRowBytes : tile_bytes(kFormat);
+  const std::byte* from = takes_image ? images + image_offset(block, 0)
+                                      : block.matrix.data + strip * strip_bytes<kFormat>(block.matrix.shape);
+  const int bytes = takes_image ? block.count * kRowBytes : tile_bytes(kFormat, block.matrix.shape.trellis_bits());
   for (int tile = 0; tile < block.matrix.shape.tiles_per_strip(); ++tile, from += bytes, ring.advance()) {
     ring.emptied().await(ring.parity ^ 1);
     ring.filled().arrive_expecting(bytes);
@@ -101,7 +101,8 @@ __device__ __forceinline__ void load_block(const GemmBlock& block, const std::by
 }
 
 template <WeightFormat kFormat, int kQuarters>
-__device__ __forceinline__ void multiply_block(int tiles, Ring<kFormat>& ring, Sums& sums) {
+__device__ __forceinline__ void multiply_block(int tiles, int bits, Ring<kFormat>& ring, Sums& sums) {
+  constexpr int kTerms = WeightTile<kFormat>::kTerms;
 #pragma unroll 1
   for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
     ring.filled().await(ring.parity);
@@ -109,21 +110,26 @@ __device__ __forceinline__ void multiply_block(int tiles, Ring<kFormat>& ring, S
     WeightTile<kFormat> packed[kStripsPerWarp];
 #pragma unroll
     for (int strip = 0; strip < kStripsPerWarp; ++strip) {
-      packed[strip].template load<SharedWeights>(ring.weights(warp_index() * kStripsPerWarp + strip), lane_index());
+      packed[strip].template load<SharedWeights>(ring.weights(warp_index() * kStripsPerWarp + strip), lane_index(),
+                                                 bits);
+      packed[strip].unpack(lane_index(), bits);
     }
-    // The second strip is widened while the first one's products run.
+    // The second strip or term is widened while the first one's products run.
 #pragma unroll
-    for (int strip = 0; strip < kStripsPerWarp; ++strip) {
+    for (int pass = 0; pass < kStripsPerWarp * kTerms; ++pass) {
+      const int strip = pass / kTerms;
+      if (pass >= 2) await_products<1>();  // there are registers for two passes' operands
       MmaLeft weights[4];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        weights[step] = packed[strip].operand(step);
+        weights[step] = packed[strip].operand(step, pass % kTerms);
         for (uint32_t& pair : weights[step].pairs) pin(pair);
       }
       begin_products();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        start_product<kQuarters * kRowsPerQuarter>(sums[strip], weights[step], image + step * 2);
+        start_product<kQuarters * kRowsPerQuarter, kHasF16Operands<kFormat>>(sums[strip], weights[step],
+                                                                             image + step * 2);
       }
       commit_products();
     }
@@ -161,7 +167,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     for_each_block([&](const GemmBlock& block) {
       Sums sums = {};
       with_quarters(block, [&](auto quarters) {
-        multiply_block<kFormat, decltype(quarters)::value>(block.matrix.shape.tiles_per_strip(), ring, sums);
+        multiply_block<kFormat, decltype(quarters)::value>(block.matrix.shape.tiles_per_strip(),
+                                                           block.matrix.shape.trellis_bits(), ring, sums);
       });
       store_block<kFormat>(args, block, warp_index(), sums);
     });

@@ -1,4 +1,5 @@
-// The routed experts for prompt rows: picks are sorted by expert, and each group of them is one block row of a GEMM.
+// The routed experts as two products of the linear operation. For prompt rows the picks are first sorted by expert, and
+// each group of them is one block row of a GEMM.
 
 #include <algorithm>
 
@@ -51,29 +52,29 @@ __global__ void __launch_bounds__(kThreads) group_picks_kernel(ExpertMlpArgs arg
 
 }  // namespace
 
-size_t expert_prompt_scratch(const OpLimits& limits) {
+size_t expert_products_scratch(const OpLimits& limits) {
   Cutter cutter;
   Scratch(cutter, std::max(limits.prompt_rows, limits.reply_rows) * limits.picks_per_row, limits.experts,
           limits.expert_width);
   return cutter.used();
 }
 
-void expert_prompt(const Context& context, const ExpertMlpArgs& args) {
+void expert_products(const Context& context, const ExpertMlpArgs& args) {
   const ExpertShape& shape = args.shape;
   Cutter cutter(context.scratch);
   const Scratch scratch(cutter, args.rows * args.picks_per_row, args.experts, shape.inner_width());
-  launch(context, group_picks_kernel, {1, kThreads}, args, scratch);
-  context.gemm(context,
-               {.input = args.input,
-                .weights = {shape.gate_up},
-                .output = LinearOutput::kSwiglu,
-                .swiglu = args.swiglu,
-                .out = scratch.inner,
-                .out_stride = shape.inner_width()},
-               {scratch.groups, scratch.group_count, 0, scratch.order, args.picks_per_row});
-  context.gemm(context,
-               {.input = scratch.inner, .weights = {shape.down}, .out = args.out, .out_stride = shape.hidden_width()},
-               {scratch.groups, scratch.group_count, shape.down_offset(), scratch.order, 1});
+  GroupedRows grouped{.outputs_per_input = args.picks_per_row, .picks = args.picks, .slots = args.slots};
+  if (args.kind == RowKind::kPrompt) {
+    launch(context, group_picks_kernel, {1, kThreads}, args, scratch);
+    grouped.groups = scratch.groups;
+    grouped.group_count = scratch.group_count;
+    grouped.order = scratch.order;
+  }
+  multiply(context, gated_product(args, scratch.inner), grouped);
+  grouped.matrix_offset = shape.down_offset();
+  grouped.outputs_per_input = 1;
+  grouped.picks_settled = true;
+  multiply(context, down_product(args, scratch.inner), grouped);
 }
 
 }  // namespace sluice::cuda

@@ -1,0 +1,97 @@
+#include "checkpoint/publications.h"
+
+#include <algorithm>
+#include <array>
+
+namespace sluice {
+namespace {
+
+using enum CheckpointFormat;
+
+constexpr int kReleaseLayers = 60;
+constexpr std::array kMix34WideLayers{19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31,
+                                      33, 40, 42, 43, 44, 48, 49, 50, 52, 53, 57, 58, 59};
+constexpr std::array kMix256kWideLayers{22, 24, 59};
+
+bool is_routed(Role role) { return role == Role::kExpertInput || role == Role::kExpertOutput; }
+
+Coding mlx_coding(std::span<const int> wide_layers, const Module& module, const ModelConfig& config) {
+  if (!is_routed(module.role)) return affine_coding(8, 64);
+  const bool wide = std::ranges::binary_search(wide_layers, module.layer * kReleaseLayers / std::ssize(config.layers));
+  return wide ? affine_coding(4, 128) : affine_coding(3, 64);
+}
+
+Coding exl3_coding(Role role) {
+  if (role == Role::kEmbedding) return {&kBf16Format};
+  if (role == Role::kIndexer) return {&kF16Format};
+  if (role == Role::kHead) return {&kExl3Format, 8};
+  if (role == Role::kAttentionInput || role == Role::kAttentionOutput) return {&kExl3Format, 6};
+  return {&kExl3Format, is_routed(role) ? 3 : 5};
+}
+
+class Lister final : public LayoutVisitor {
+ public:
+  Lister(const ModelConfig& config, CheckpointFormat format, std::vector<TensorHeader>& list)
+      : config_(&config), format_(format), list_(&list) {}
+
+  const Tensor* tensor(const TensorHeader& header, Role /*role*/) override {
+    list_->push_back(header);
+    return nullptr;
+  }
+
+  StoredLinear linear(const Module& module) override {
+    const Coding coding = module_coding(format_, module, *config_);
+    for (const Part& part : coding.format->parts(module.rows, module.columns, coding)) {
+      list_->push_back(module.header(part));
+    }
+    return {};
+  }
+
+ private:
+  const ModelConfig* config_;
+  CheckpointFormat format_;
+  std::vector<TensorHeader>* list_;
+};
+
+}  // namespace
+
+const std::map<std::string, CheckpointFormat>& checkpoint_formats() {
+  static const std::map<std::string, CheckpointFormat> kNames{
+      {"release", kRelease}, {"mxfp8", kMxfp8}, {"bf16", kBf16},       {"modelopt", kModelOpt}, {"mxfp4", kMxfp4},
+      {"fp8", kFp8},         {"mix34", kMix34}, {"mix256k", kMix256k}, {"exl3", kExl3}};
+  return kNames;
+}
+
+Naming naming_of(CheckpointFormat format) {
+  return format == kMix34 || format == kMix256k ? Naming::kStacked : Naming::kPublished;
+}
+
+Coding module_coding(CheckpointFormat format, const Module& module, const ModelConfig& config) {
+  const Role role = module.role;
+  if (role == Role::kVisionLinear) return {&kBf16Format};
+  if (format == kMix34) return mlx_coding(kMix34WideLayers, module, config);
+  if (format == kMix256k) return mlx_coding(kMix256kWideLayers, module, config);
+  if (format == kExl3) return exl3_coding(role);
+  if (is_routed(role)) {
+    if (format == kRelease) return {&kNvfp4Format};
+    if (format == kModelOpt) return {&kModelOptFormat};
+    if (format == kFp8) return {&kFp8Format};
+  }
+  if (format == kMxfp4 && (is_routed(role) || role == Role::kSharedInput || role == Role::kSharedOutput)) {
+    return {&kMxfp4Format};
+  }
+  const bool plain =
+      role == Role::kEmbedding || role == Role::kHead || format == kBf16 || format == kMxfp4 || format == kFp8;
+  return {plain ? &kBf16Format : &kMxfp8Format};
+}
+
+std::vector<TensorHeader> expected_tensors(const ModelConfig& config, const std::optional<VisionConfig>& vision,
+                                           CheckpointFormat format) {
+  std::vector<TensorHeader> list;
+  Lister lister(config, format, list);
+  visit_text_model(config, naming_of(format), lister);
+  if (vision) visit_vision_tower(*vision, config.hidden_width, lister);
+  return list;
+}
+
+}  // namespace sluice

@@ -1,0 +1,135 @@
+#pragma once
+
+// A block's part of a product for reply rows: bound by reading the weights once, straight into tensor-core operands.
+//
+// Warp w of 8 sums tiles w, w + 8, ... of a strip, and the 8 sums add in order. More rows only fill more columns of the
+// same instruction, so how many strips and rows a block takes changes no bit.
+
+#include "ops/cuda/weight_tile.cuh"
+
+namespace sluice::cuda {
+
+inline constexpr int kReplyWarps = 8;
+inline constexpr int kRowsPerGroup = 8;  // the width of a tensor-core product
+
+// A block takes kStrips strips and kGroups groups of rows, and loads kDepth tiles ahead. kBits, unless it is 0, is the
+// width of a trellis's codes, which are quicker to decode when it is known.
+template <WeightFormat kFormatOfBlock, int kStripsOfBlock, int kGroupsOfBlock, int kDepthOfBlock, int kBitsOfBlock = 0>
+struct ReplyBlock {
+  static constexpr WeightFormat kFormat = kFormatOfBlock;
+  static constexpr int kStrips = kStripsOfBlock;
+  static constexpr int kGroups = kGroupsOfBlock;
+  static constexpr int kDepth = kDepthOfBlock;
+  static constexpr int kBits = kBitsOfBlock;
+  static constexpr size_t kSharedBytes = sizeof(float4) * kReplyWarps * kStrips * kGroups * kWarpSize;
+};
+
+// Calls `action` with a trellis's width as a compile-time constant, or with 0 for another format.
+template <WeightFormat kFormat, int kBits = kFormat == WeightFormat::kTrellis ? kMaxTrellisBits : 0, typename Action>
+void with_trellis_bits(const MatrixShape& shape, Action action) {
+  if constexpr (kBits > 1) {
+    if (shape.trellis_bits() < kBits) return with_trellis_bits<kFormat, kBits - 1>(shape, action);
+  }
+  action(std::integral_constant<int, kBits>{});
+}
+
+// `sums` are rows g and g + 8 of a strip, for one input row.
+__device__ __forceinline__ void store_sums(const LinearArgs& args, int row, int strip, int g, float low, float high) {
+  const size_t start = static_cast<size_t>(row) * args.out_stride;
+  if (args.output == LinearOutput::kSwiglu) {
+    static_cast<Bf16*>(args.out)[start + strip * kHalfStripRows + g] = to_bf16(args.swiglu(low, high));
+  } else if (args.output == LinearOutput::kBf16) {
+    Bf16* out = static_cast<Bf16*>(args.out) + start + strip * kStripRows + g;
+    out[0] = to_bf16(low);
+    out[kHalfStripRows] = to_bf16(high);
+  } else {
+    float* out = static_cast<float*>(args.out) + start + strip * kStripRows + g;
+    out[0] = low;
+    out[kHalfStripRows] = high;
+  }
+}
+
+// Each module of a trellis matrix has its own copy of the input.
+template <WeightFormat kFormat>
+__device__ __forceinline__ const Bf16* inputs_of_strip(const LinearArgs& args, int strip) {
+  if (kFormat != WeightFormat::kTrellis) return args.input;
+  const MatrixShape& shape = args.weights.shape;
+  const int past_first = strip * kStripRows - shape.modules[0].rows;
+  const int module = (past_first >= 0) + (past_first >= shape.modules[1].rows);
+  return args.input + module * args.rows * shape.columns;
+}
+
+// The whole warp calls rows.input(i) and rows.output(i) for the block's i-th row. Past its last, the first must give
+// any row that can be read, and the second args.rows or more. This awaits the inputs.
+template <typename Block, typename Rows>
+__device__ __forceinline__ void multiply_reply_block(const LinearArgs& args, const Matrix& matrix, int first_strip,
+                                                     const Rows& rows) {
+  constexpr WeightFormat kFormat = Block::kFormat;
+  constexpr int kStrips = Block::kStrips;
+  constexpr int kGroups = Block::kGroups;
+  extern __shared__ float4 warp_sums[];  // [kReplyWarps][kStrips][kGroups][kWarpSize]
+  const int lane = lane_index();
+
+  TileStream<kFormat, kStrips, Block::kDepth, kReplyWarps> stream(
+      matrix, first_strip, warp_index(), Block::kBits > 0 ? Block::kBits : matrix.shape.trellis_bits());
+  const uint4* inputs[kGroups];
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    const int row = rows.input(group * kRowsPerGroup + lane / 4);
+    inputs[group] =
+        reinterpret_cast<const uint4*>(inputs_of_strip<kFormat>(args, first_strip) + row * matrix.shape.columns) +
+        lane % 4 * 2;
+  }
+  await_inputs();
+
+  float sums[kStrips][kGroups][4] = {};
+  stream.for_each([&](const auto& tiles, int tile) {
+    uint4 values[kGroups][2];
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      values[group][0] = inputs[group][tile * 8];
+      values[group][1] = inputs[group][tile * 8 + 1];
+    }
+    constexpr int kTerms = WeightTile<kFormat>::kTerms;
+#pragma unroll
+    for (int pass = 0; pass < 4 * kTerms; ++pass) {
+      const int step = pass / kTerms;
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        const MmaLeft weights = tiles[strip].operand(step, pass % kTerms);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          const uint4& words = values[group][step / 2];
+          multiply_operands<kFormat>(sums[strip][group], weights, word_of(words, step % 2 * 2),
+                                     word_of(words, step % 2 * 2 + 1));
+        }
+      }
+    }
+  });
+
+  constexpr int kParts = kStrips * kGroups;
+#pragma unroll
+  for (int part = 0; part < kParts; ++part) {
+    const float (&own)[4] = sums[part / kGroups][part % kGroups];
+    warp_sums[(warp_index() * kParts + part) * kWarpSize + lane] = {own[0], own[1], own[2], own[3]};
+  }
+  __syncthreads();
+
+  for (int part = warp_index(); part < kParts; part += kReplyWarps) {
+    float4 total = warp_sums[part * kWarpSize + lane];
+#pragma unroll
+    for (int warp = 1; warp < kReplyWarps; ++warp) {
+      const float4 next = warp_sums[(warp * kParts + part) * kWarpSize + lane];
+      total = {total.x + next.x, total.y + next.y, total.z + next.z, total.w + next.w};
+    }
+    const int strip = first_strip + part / kGroups;
+    const int even = rows.output(part % kGroups * kRowsPerGroup + lane % 4 * 2);
+    const int odd = rows.output(part % kGroups * kRowsPerGroup + lane % 4 * 2 + 1);
+    const float low = sum_factor<kFormat>(matrix, strip, 0);
+    const float high = sum_factor<kFormat>(matrix, strip, 1);
+    if (even < args.rows) store_sums(args, even, strip, lane / 4, total.x * low, total.z * high);
+    if (odd < args.rows) store_sums(args, odd, strip, lane / 4, total.y * low, total.w * high);
+  }
+}
+
+}  // namespace sluice::cuda
