@@ -12,7 +12,8 @@
 namespace sluice {
 namespace {
 
-using namespace json_type;
+using json_type::kAny, json_type::kArray, json_type::kBoolean, json_type::kFraction, json_type::kInteger,
+    json_type::kNull, json_type::kObject, json_type::kString;
 
 constexpr int kMaxIndirections = 64;
 constexpr size_t kMaxAlternatives = 4096;

@@ -108,7 +108,7 @@ class PatternReader {
     if (read_count(run)) malformed("a quantifier with nothing to repeat");
     const bool is_group = take("(");
     if (!is_group) run.characters = atom();
-    const std::string regex = is_group ? group(depth) : spelled(run.characters);
+    std::string regex = is_group ? group(depth) : spelled(run.characters);
     const bool is_repeated = read_count(run);
     last_run_ = is_group ? std::nullopt : std::optional(run);
     if (!is_repeated) return regex;
@@ -155,7 +155,7 @@ class PatternReader {
   std::optional<int64_t> number() {
     const size_t digits = std::min(rest_.find_first_not_of("0123456789"), rest_.size());
     int64_t value = INT64_MAX;
-    std::from_chars(rest_.data(), rest_.data() + digits, value);
+    std::from_chars(rest_.begin(), rest_.begin() + digits, value);
     rest_.remove_prefix(digits);
     return digits > 0 ? std::optional(value) : std::nullopt;
   }
@@ -209,7 +209,7 @@ class PatternReader {
   char32_t hexadecimal(size_t digits) {
     uint32_t value = UINT32_MAX;
     if (digits > rest_.size() ||
-        std::from_chars(rest_.data(), rest_.data() + digits, value, 16).ptr != rest_.data() + digits ||
+        std::from_chars(rest_.begin(), rest_.begin() + digits, value, 16).ptr != rest_.begin() + digits ||
         value > Characters::kLast) {
       malformed("an escape that is not a character's number");
     }

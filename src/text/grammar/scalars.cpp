@@ -12,7 +12,7 @@
 namespace sluice {
 namespace {
 
-using namespace json_type;
+using json_type::kBoolean, json_type::kFraction, json_type::kInteger, json_type::kString;
 
 // Each place in a regex that takes most characters costs a walk of the vocabulary when the grammar is compiled. Past
 // this many, characters are counted while the reply is made instead.

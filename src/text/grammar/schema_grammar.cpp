@@ -14,7 +14,8 @@
 namespace sluice {
 namespace {
 
-using namespace json_type;
+using json_type::kAny, json_type::kArray, json_type::kBoolean, json_type::kInteger, json_type::kNull,
+    json_type::kObject, json_type::kString;
 using Term = Ebnf::Term;
 
 constexpr int kMaxDepth = 256;  // of values inside each other, references followed
@@ -240,10 +241,11 @@ class SchemaGrammar {
 
     Term rest;  // one or more of the members from here on, the required ones among them
     bool may_stop = true;
-    for (auto key = keys.rbegin(); key != keys.rend(); ++key) {
+    std::ranges::reverse(keys);
+    for (const std::string& key : keys) {
       const Term more = Ebnf::sequence({separator(), rest});
-      const Term own = member(fixed_key(*key), value_of_member(schema, *key));
-      const bool is_required = required.contains(*key);
+      const Term own = member(fixed_key(key), value_of_member(schema, key));
+      const bool is_required = required.contains(key);
       rest =
           named(Ebnf::either({Ebnf::sequence({own, may_stop ? optional(more) : more}), is_required ? Term() : rest}));
       may_stop = may_stop && !is_required;
