@@ -107,7 +107,7 @@ std::string mlx_config(std::string_view config, const ModelConfig& model, Checkp
   Json flat = nested.value("text_config", Json::object());
   for (const char* key : {"text_config", "auto_map", "quantization_config"}) nested.erase(key);
   flat.erase("architectures");
-  for (const auto& [key, value] : nested.items()) flat.emplace(key, value);
+  for (const auto& [key, value] : nested.items()) flat.emplace(key, Json(value));
   flat["model_type"] = "minimax_m3";
   const Coding usual = affine_coding(8, 64);
   Json& quantization = flat["quantization"] = {{"bits", usual.bits}, {"group_size", usual.group}, {"mode", "affine"}};
