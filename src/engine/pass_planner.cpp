@@ -1,6 +1,7 @@
 #include "engine/pass_planner.h"
 
 #include <limits>
+#include <map>
 #include <unordered_map>
 #include <utility>
 
@@ -58,13 +59,12 @@ Missing find_missing(Task& task, const Promises& promises, int most) {
 std::vector<Share> PassPlanner::plan(const std::vector<Task*>& readers, int room) {
   Promises promises;
   const Task* oldest = readers.front();
-  std::vector<std::pair<std::pair<int, int>, Task*>> order;
+  std::multimap<std::pair<int, int>, Task*> order;  // equals stay in order of rank
   for (Task* task : readers) {
     const bool goes_first = task == oldest && passed_over_ == kMostTimesPassedOver;
     const int rows = goes_first ? 0 : find_missing(*task, promises, std::numeric_limits<int>::max()).rows;
-    order.push_back({{task->sequence.priority(), rows}, task});
+    order.insert({{task->sequence.priority(), rows}, task});
   }
-  std::ranges::stable_sort(order, {}, [](const auto& entry) { return entry.first; });
 
   std::vector<Share> shares;
   for (const auto& [place, task] : order) {

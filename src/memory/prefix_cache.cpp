@@ -96,7 +96,7 @@ void PrefixCache::hold(Block& block) {
 
 // From the end, so that the blocks that fewest prompts can use are the first to go.
 void PrefixCache::release(Chain& chain) {
-  for (auto block = chain.blocks_.rbegin(); block != chain.blocks_.rend(); ++block) release(**block);
+  for (int index = chain.size() - 1; index >= 0; --index) release(*chain.blocks_[index]);
   chain.sequence_.reset();
   chain.given_pages_ = chain.mapped_ = 0;
 }

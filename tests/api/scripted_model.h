@@ -21,8 +21,10 @@ class ScriptedGenerator final : public Generator {
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
+  void prepare(std::vector<TokenId> prompt, std::string cache_salt) override {
+    if (on_prepare) on_prepare(prompt, cache_salt);
+  }
   int window() const override { return window_tokens; }
-  void prepare(std::vector<TokenId> /*prompt*/, std::string /*cache_salt*/) override {}
   int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
   std::string device() const override { return "a script"; }
@@ -41,6 +43,7 @@ class ScriptedGenerator final : public Generator {
   // Runs at the start of each submit(), on the caller's thread. Set it before any request.
   std::function<void(const GenerationRequest&)> before_submit;
   int window_tokens = kWindow;  // likewise
+  std::function<void(const std::vector<TokenId>& prompt, const std::string& cache_salt)> on_prepare;
 
  private:
   struct Submitted {

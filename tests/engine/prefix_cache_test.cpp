@@ -251,9 +251,14 @@ TEST_P(Caching, RandomArrivalsCancellationsAndEvictionsChangeNoBitAndLeakNoPage)
   }
   const std::vector<Transcript> expected = fresh(requests);
 
-  for (const int host_pages : {0, 3}) {
-    start({.prompt_rows = 100, .sequences = 4, .window = 640, .pages = 7, .host_pages = host_pages, .idle_pages = 4},
-          host_pages > 0 ? std::optional(folder_.path()) : std::nullopt);
+  // The second run has every tier, and its highest page takes the place of experts.
+  for (const bool tiered : {false, true}) {
+    ModelLimits limits{.prompt_rows = 100, .sequences = 4, .window = 640, .pages = 7, .idle_pages = 4};
+    if (tiered) {
+      limits.host_pages = 3;
+      limits.tiers = {.device_slots = 16, .fewest_device_slots = 8, .host_slots = 16};
+    }
+    start(limits, tiered ? std::optional(folder_.path()) : std::nullopt);
     const size_t first = transcripts_.size();
     std::vector<int> sent;
     while (sent.size() < 36) {
@@ -289,7 +294,13 @@ TEST_P(Caching, RandomArrivalsCancellationsAndEvictionsChangeNoBitAndLeakNoPage)
     EXPECT_GT(counters().steps_inside_passes, 0);
     EXPECT_GT(counters().most_sequences_in_pass, 1);
     EXPECT_GT(counters().most_sequences_in_step, 1);
-    EXPECT_GT(host_pages > 0 ? std::min(moves().moved_from_host, disk().pages_read) : counters().replayed_rows, 0);
+    if (tiered) {
+      for (const int64_t count : {moves().moved_from_host, disk().pages_read, model_->expert_counters().displaced}) {
+        EXPECT_GT(count, 0);
+      }
+    } else {
+      EXPECT_GT(counters().replayed_rows, 0);
+    }
   }
 }
 

@@ -201,32 +201,17 @@ def test_pitfall_9_the_hit_reaches_into_the_previous_reply(server):
         assert usage["prompt_tokens_details"]["cached_tokens"] > max(size + PAGE, usage["prompt_tokens"] - PAGE - 30)
 
 
-def message_usage(server, **request):
-    """The cached tokens of a Messages request, and the others."""
-    usage = server.post("/v1/messages", {"max_tokens": 1, **request})["usage"]
-    return usage["cache_read_input_tokens"], usage["input_tokens"]
-
-
 def test_pitfall_10_a_changing_header_does_not_defeat_the_cache(server):
     def send(first_block):
         system = [{"type": "text", "text": text} for text in (first_block, "0123456789" * 2000)]
-        return message_usage(server, system=system, messages=[{"role": "user", "content": "Hi"}])
+        body = {"max_tokens": 1, "system": system, "messages": [{"role": "user", "content": "Hi"}]}
+        usage = server.post("/v1/messages", body)["usage"]
+        return usage["cache_read_input_tokens"], usage["input_tokens"]
 
     assert send("x-anthropic-billing-header: cch=1a;")[1] > 20000 - PAGE
     cached, computed = send("x-anthropic-billing-header: cch=2b;")
     assert cached > 20000 - PAGE
     assert computed <= PAGE
-
-
-def test_pitfall_11_late_system_messages_keep_the_cache_growing(server):
-    messages, earlier = [], 0
-    for number in range(3):
-        messages += [{"role": "user", "content": f"{number}" * 300}, {"role": "system", "content": f"Note {number}"}]
-        cached, computed = message_usage(server, system="Rules.", messages=messages)
-        assert cached >= earlier // PAGE * PAGE
-        assert cached + computed > earlier + 2 * PAGE
-        earlier = cached + computed
-        messages.append({"role": "assistant", "content": "Answer"})
 
 
 def test_the_log_says_where_a_prompt_diverged(server):

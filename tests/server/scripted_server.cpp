@@ -2,7 +2,8 @@
 // clients. It prints its URL, and serves until its input ends. Every key below but `text` may be left out.
 //
 // Its argument is a JSON object: `api_key`, `chat_template` (the source), `window`, `max_queued`, `body_bytes`,
-// `ping_ms`, `loading` (it never becomes ready), and `log`, a file that gains a line of JSON for each request.
+// `ping_ms`, `loading` (it never becomes ready), `log`, a file that gains a line of JSON for each request, and
+// `prepared_log`, which gains one for each turn that is prepared.
 //
 // Each line of input is the next request's reply, as a JSON object: its `text`, how many tokens come in a `step`, how
 // many of the prompt's were `cached`, and an `error` with which the engine then fails.
@@ -54,7 +55,11 @@ void play(const Json& reply, RequestId id, ScriptedModel& model) {
 
 void serve(const Json& settings) {
   std::counting_semaphore<> arrivals(0);
+  std::ofstream prepared_log(settings.value("prepared_log", "/dev/null"));
   ScriptedModel model;
+  model.engine.on_prepare = [&](const std::vector<TokenId>& prompt, const std::string& salt) {
+    prepared_log << to_text({{"prompt", model.tokenizer.decode(prompt)}, {"cache_salt", salt}}) << '\n' << std::flush;
+  };
   model.engine.before_submit = [&arrivals](const GenerationRequest&) { arrivals.release(); };
   model.engine.window_tokens = settings.value("window", model.engine.window_tokens);
   model.served.max_queued = settings.value("max_queued", model.served.max_queued);
