@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
     const float factor = 1.0F / softmax.total(half);
 #pragma unroll
     for (int eight = 0; eight < kHeadWidth / 8; ++eight) {
-      const float(&sums)[4] = softmax.outputs[eight];
+      const float (&sums)[4] = softmax.outputs[eight];
       out[eight * 4] = pack_bf16(sums[half * 2] * factor, sums[half * 2 + 1] * factor);
     }
   }
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prompt_kernel(Attention
 
 }  // namespace
 
-void attention_prompt(const Context& context, const AttentionArgs& args) {
+void portable_attention(const Context& context, const AttentionArgs& args) {
   with_cache_format(args.cache.format, [&](auto format) {
     for (const RowRun& run : args.rows.runs) {
       const dim3 blocks(ceil_div(run.rows, kWarps), args.cache.kv_heads);

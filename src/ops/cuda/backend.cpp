@@ -6,6 +6,8 @@
 namespace sluice {
 namespace {
 
+size_t no_scratch(const OpLimits& /*limits*/) { return 0; }
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend([[maybe_unused]] CudaKernels kernels) {
@@ -22,6 +24,9 @@ class CudaBackend final : public Backend {
     if (kernels == CudaKernels::kFastest && device_.architecture() == 90) {
       context_.gemm = cuda::hopper_gemm;
       gemm_scratch_bytes_ = cuda::hopper_gemm_scratch;
+      context_.score_prompt = cuda::hopper_score_prompt;
+      context_.attend_prompt = cuda::hopper_attention;
+      attention_scratch_bytes_ = cuda::hopper_attention_scratch;
       multiply_registers_ = cuda::hopper_multiply_registers;
       kernel_set_ = "Hopper";
     }
@@ -38,6 +43,7 @@ class CudaBackend final : public Backend {
   }
 
   void reserve(const OpLimits& limits) override {
+    context_.limits = limits;
     scratch_.reset();
     scratch_ = device_.allocate(scratch_bytes(limits));
     context_.rotation_scratch = scratch_.get();
@@ -53,7 +59,7 @@ class CudaBackend final : public Backend {
   void prepare_heads(const PrepareHeadsArgs& args) override { cuda::prepare_heads(context_, args); }
   void select_blocks(const SelectBlocksArgs& args) override { cuda::select_blocks(context_, args); }
   void attention(const AttentionArgs& args) override {
-    (args.rows.kind == RowKind::kReply ? cuda::attention_reply : cuda::attention_prompt)(context_, args);
+    (args.rows.kind == RowKind::kReply ? cuda::attention_reply : context_.attend_prompt)(context_, args);
   }
   void route(const RouteArgs& args) override { cuda::route(context_, args); }
   void expert_mlp(const ExpertMlpArgs& args) override {
@@ -69,16 +75,17 @@ class CudaBackend final : public Backend {
   double multiply_registers() override { return multiply_registers_(context_); }
 
  private:
-  static size_t shared_scratch_bytes(const OpLimits& limits) {
+  size_t shared_scratch_bytes(const OpLimits& limits) const {
     return std::max({cuda::select_blocks_scratch(limits), cuda::attention_reply_scratch(limits),
                      cuda::expert_products_scratch(limits), cuda::expert_reply_scratch(limits),
-                     cuda::sample_scratch(limits)});
+                     cuda::sample_scratch(limits), attention_scratch_bytes_(limits)});
   }
 
   CudaDevice device_;
   Buffer scratch_ = no_buffer();
   cuda::Context context_;
-  size_t (*gemm_scratch_bytes_)(const OpLimits&) = [](const OpLimits&) -> size_t { return 0; };
+  size_t (*gemm_scratch_bytes_)(const OpLimits&) = no_scratch;
+  size_t (*attention_scratch_bytes_)(const OpLimits&) = no_scratch;
   double (*multiply_registers_)(const cuda::Context&) = cuda::portable_multiply_registers;
   const char* kernel_set_ = "portable";
 };

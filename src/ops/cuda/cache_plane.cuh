@@ -10,11 +10,13 @@
 namespace sluice::cuda {
 
 inline constexpr int kHeadBytes = kHeadWidth * sizeof(Bf16);
+inline constexpr int kStagedPlaneBytes = kBlockTokens * kHeadBytes;
 inline constexpr int kChunksPerHead = kHeadBytes / 16;
 
-// In shared memory a head is always bf16. Its 16-byte chunks are shuffled by token, which avoids bank conflicts.
-__device__ __forceinline__ uint32_t staged_chunk(uint32_t tile, int token, int chunk) {
-  return tile + token * kHeadBytes + (chunk ^ (token % 8)) * 16;
+// In shared memory a head is always bf16. Eight tokens' first halves come before their second halves, and 16-byte
+// chunks are shuffled by token. That avoids bank conflicts, and is the layout that Hopper's tensor cores read.
+__device__ __forceinline__ uint32_t staged_chunk(uint32_t tile, uint32_t token, uint32_t chunk) {
+  return tile + token / 8 * 8 * kHeadBytes + chunk / 8 * 1024 + token % 8 * 128 + (chunk ^ token) % 8 * 16;
 }
 
 // A warp's hold on one head: lane i has values i and i + 32, which RoPE pairs, then 64 + 2i and the next.
@@ -152,6 +154,11 @@ struct QueryTile {
 __device__ __forceinline__ float row_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 1));
   return fmaxf(value, __shfl_xor_sync(kWholeWarp, value, 2));
+}
+
+__device__ __forceinline__ float row_sum(float value) {
+  value += __shfl_xor_sync(kWholeWarp, value, 1);
+  return value + __shfl_xor_sync(kWholeWarp, value, 2);
 }
 
 }  // namespace sluice::cuda

@@ -38,11 +38,33 @@ Gemm portable_gemm;
 Gemm hopper_gemm;
 size_t hopper_gemm_scratch(const OpLimits& limits);
 
+// Some neighbouring rows. A vector is one head's index query in one of them.
+struct Slab {
+  int first_row;
+  int vectors;
+  float* scores;  // [vectors][stride]
+  int stride;
+};
+
+// Scores a prompt's slab against the first `blocks` blocks of its sequence.
+using ScorePrompt = void(const Context& context, const SelectBlocksArgs& args, const Slab& slab, int sequence,
+                         int blocks);
+ScorePrompt portable_score_prompt;
+ScorePrompt hopper_score_prompt;
+
+using AttendPrompt = void(const Context& context, const AttentionArgs& args);
+AttendPrompt portable_attention;
+AttendPrompt hopper_attention;
+size_t hopper_attention_scratch(const OpLimits& limits);
+
 struct Context {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
   bool overlap_launches = false;  // programmatic dependent launch, from sm_90 on
   Gemm* gemm = portable_gemm;
+  ScorePrompt* score_prompt = portable_score_prompt;
+  AttendPrompt* attend_prompt = portable_attention;
+  OpLimits limits;
   std::byte* scratch = nullptr;
   size_t scratch_bytes = 0;
   std::byte* gemm_scratch = nullptr;  // apart, because other operations call the GEMM
@@ -56,7 +78,6 @@ int compiled_architecture();
 void gather(const Context& context, const GatherArgs& args);
 void add_norm(const Context& context, const AddNormArgs& args);
 void prepare_heads(const Context& context, const PrepareHeadsArgs& args);
-void attention_prompt(const Context& context, const AttentionArgs& args);
 void route(const Context& context, const RouteArgs& args);
 
 // Any product with weights. It calls the GEMM or one of the two after it.

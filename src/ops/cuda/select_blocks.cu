@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "ops/cuda/cache_plane.cuh"
 #include "ops/cuda/reduce.cuh"
+#include "ops/cuda/score_slab.cuh"
 
 namespace sluice::cuda {
 namespace {
@@ -13,24 +13,9 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kSlabRows = 1024;  // at the longest context
 constexpr int kHeadsPerProduct = 8;
-constexpr int kVectorsPerWarp = 32;
+constexpr int kVectorsPerWarp = kVectorsPerSweep / kWarps;
 constexpr int kBlocksPerSweep = 8;
-constexpr int kPlaneBytes = kBlockTokens * kHeadBytes;
 constexpr int kRankingWarps = 4;
-
-// Some neighbouring rows. A vector is one head's index query in one of them.
-struct Slab {
-  int first_row;
-  int vectors;
-  float* scores;  // [vectors][stride]
-  int stride;
-};
-
-// The blocks below this have scores that matter. They are all complete, since a row's own block is forced.
-SLUICE_HOST_DEVICE int scored_blocks(const SelectionRule& rule, int position) {
-  const int own_block = position / kBlockTokens;
-  return own_block < rule.kept ? 0 : own_block - rule.local + 1;
-}
 
 // A warp takes as many tiles of 16 keys as give it about 4 KB of loads in flight, so smaller formats need fewer warps.
 constexpr int reply_tiles(CacheFormat format) { return kHeadBytes / head_code_bytes(format); }
@@ -118,14 +103,12 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
   extern __shared__ __align__(16) std::byte stages[];
   args.cache.format = kFormat;  // as a constant, which saves registers
   await_inputs();
-  const int heads = args.cache.kv_heads;
-  const int last_vector = min(static_cast<int>(blockIdx.x + 1) * kWarps * kVectorsPerWarp, slab.vectors) - 1;
-  const int first_block = blockIdx.y * kBlocksPerSweep;
-  const int end_block = min(first_block + kBlocksPerSweep,
-                            scored_blocks(args.rule, args.rows.positions[slab.first_row + last_vector / heads]));
+  const Sweep sweep(args, slab, kBlocksPerSweep);
+  const int first_block = sweep.first_block;
+  const int end_block = sweep.end_block;
   if (first_block >= end_block) return;
 
-  const auto stage_of = [&](int block) { return shared_address(stages) + block % 2 * kPlaneBytes; };
+  const auto stage_of = [&](int block) { return shared_address(stages) + block % 2 * kStagedPlaneBytes; };
   Staging<kFormat, kBlockTokens, kThreads> staging;
   const auto start_keys = [&](int block) {
     staging.start(stage_of(block), args.cache.index_keys(sequence, block), 0, kBlockTokens, threadIdx.x);
@@ -135,11 +118,7 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
   staging.finish(stage_of(first_block), threadIdx.x);
 
   const int own_vector = (blockIdx.x * kWarps + warp_index()) * kVectorsPerWarp + lane_index() / 4;
-  const auto query_of = [&](int eight) {
-    const int vector = min(own_vector + eight * 8, last_vector);
-    return args.index_queries + static_cast<size_t>(slab.first_row + vector / heads) * args.query_stride +
-           vector % heads * kHeadWidth;
-  };
+  const auto query_of = [&](int eight) { return sweep.query(args, slab, own_vector + eight * 8); };
   QueryTile queries[2];
   queries[0].load(query_of(0), query_of(1));
   queries[1].load(query_of(2), query_of(3));
@@ -164,13 +143,7 @@ __global__ void __launch_bounds__(kThreads, 2) score_prompt_kernel(SelectBlocksA
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float score = row_max(best[i]);
-      const int vector = own_vector + i * 8;
-      if (lane_index() % 4 == 0 && vector <= last_vector) {
-        slab.scores[static_cast<size_t>(vector) * slab.stride + block] = score;
-      }
-    }
+    for (int i = 0; i < 4; ++i) sweep.store(slab, own_vector + i * 8, block, row_max(best[i]));
     if (block + 1 < end_block) staging.finish(stage_of(block + 1), threadIdx.x);
   }
 }
@@ -214,7 +187,6 @@ void select_for_replies(const Context& context, const SelectBlocksArgs& args) {
   rank_blocks(context, args, slab);
 }
 
-template <CacheFormat kFormat>
 void select_for_run(const Context& context, const SelectBlocksArgs& args, const RowRun& run) {
   const int heads = args.cache.kv_heads;
   const int stride = ceil_div(run.first_position + run.rows, kBlockTokens);
@@ -223,10 +195,7 @@ void select_for_run(const Context& context, const SelectBlocksArgs& args, const 
     const int rows = std::min(slab_rows, run.rows - done);
     const Slab slab{run.first_row + done, rows * heads, reinterpret_cast<float*>(context.scratch), stride};
     const int scored = scored_blocks(args.rule, run.first_position + done + rows - 1);
-    if (scored > 0) {
-      const dim3 blocks(ceil_div(slab.vectors, kWarps * kVectorsPerWarp), ceil_div(scored, kBlocksPerSweep));
-      launch(context, score_prompt_kernel<kFormat>, {blocks, kThreads, 2 * kPlaneBytes}, args, slab, run.sequence);
-    }
+    if (scored > 0) context.score_prompt(context, args, slab, run.sequence, scored);
     rank_blocks(context, args, slab);
   }
 }
@@ -238,11 +207,22 @@ size_t select_blocks_scratch(const OpLimits& limits) {
   return rows * limits.kv_heads * limits.max_blocks * sizeof(float);
 }
 
-void select_blocks(const Context& context, const SelectBlocksArgs& args) {
+void portable_score_prompt(const Context& context, const SelectBlocksArgs& args, const Slab& slab, int sequence,
+                           int blocks) {
+  const dim3 sweeps(ceil_div(slab.vectors, kVectorsPerSweep), ceil_div(blocks, kBlocksPerSweep));
   with_cache_format(args.cache.format, [&](auto format) {
-    if (args.rows.kind == RowKind::kReply) return select_for_replies<decltype(format)::value>(context, args);
-    for (const RowRun& run : args.rows.runs) select_for_run<decltype(format)::value>(context, args, run);
+    launch(context, score_prompt_kernel<decltype(format)::value>, {sweeps, kThreads, 2 * kStagedPlaneBytes}, args, slab,
+           sequence);
   });
+}
+
+void select_blocks(const Context& context, const SelectBlocksArgs& args) {
+  if (args.rows.kind == RowKind::kReply) {
+    with_cache_format(args.cache.format,
+                      [&](auto format) { select_for_replies<decltype(format)::value>(context, args); });
+  } else {
+    for (const RowRun& run : args.rows.runs) select_for_run(context, args, run);
+  }
 }
 
 }  // namespace sluice::cuda

@@ -8,6 +8,15 @@ namespace sluice::cuda {
 inline constexpr float kScoreScale = 0.12751743F;
 static_assert(kHeadWidth == 128 && kQueriesPerKvHead == 16, "the query heads of a KV head are one tensor-core tile");
 
+// Gives no weight to the keys from `first` on.
+template <int kKeys>
+__device__ __forceinline__ void hide_from(int first, float (&scores)[kKeys / 8][4]) {
+#pragma unroll
+  for (int i = 0; i < kKeys / 2; ++i) {
+    if (i / 4 * 8 + lane_index() % 4 * 2 + i % 2 >= first) scores[i / 4][i % 4] = -INFINITY;
+  }
+}
+
 // A warp's running softmax for the 16 query heads of one row and KV head. Lane 4g + t holds heads g and g + 8.
 struct SoftmaxTile {
   QueryTile queries;
@@ -32,12 +41,7 @@ struct SoftmaxTile {
         queries.multiply(scores[eight], quarter, QueryTile::load_keys(keys, eight, quarter));
       }
     }
-    if (visible < kKeys) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        if (i / 4 * 8 + lane_index() % 4 * 2 + i % 2 >= visible) scores[i / 4][i % 4] = -INFINITY;
-      }
-    }
+    if (visible < kKeys) hide_from<kKeys>(visible, scores);
     exponentiate<kKeys>(scores);
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
@@ -55,10 +59,7 @@ struct SoftmaxTile {
     }
   }
 
-  __device__ __forceinline__ float total(int half) const {
-    const float pair = lane_totals[half] + __shfl_xor_sync(kWholeWarp, lane_totals[half], 1);
-    return pair + __shfl_xor_sync(kWholeWarp, pair, 2);
-  }
+  __device__ __forceinline__ float total(int half) const { return row_sum(lane_totals[half]); }
 
  private:
   // Turns scores into weights relative to the largest so far, and rescales what was summed before.

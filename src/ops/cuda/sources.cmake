@@ -19,7 +19,8 @@ target_sources(sluice_ops PRIVATE
 
 # Hopper's own instructions exist in sm_90a alone, so these are compiled apart and chosen when the GPU is known.
 if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)90")
-  add_library(sluice_hopper OBJECT cuda/hopper/ceilings.cu cuda/hopper/gemm.cu)
+  add_library(sluice_hopper OBJECT
+    cuda/hopper/attention.cu cuda/hopper/ceilings.cu cuda/hopper/gemm.cu cuda/hopper/score_prompt.cu)
   set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(sluice_hopper PRIVATE ${PROJECT_BINARY_DIR}/layers/ops)
   target_link_libraries(sluice_hopper PRIVATE sluice_device)

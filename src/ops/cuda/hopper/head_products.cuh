@@ -1,0 +1,70 @@
+#pragma once
+
+// Warpgroup products with one staged block of the cache (cache_plane.cuh), which must be aligned to kStagedAlignment.
+// Each warp supplies 16 rows, and gets its sums as from mma(), eight columns at a time.
+
+#include "ops/cuda/cache_plane.cuh"
+#include "ops/cuda/hopper/ptx.cuh"
+
+namespace sluice::cuda {
+
+inline constexpr int kStagedAlignment = 1024;
+inline constexpr int kHeadSteps = kHeadWidth / 16;
+static_assert(kHeadWidth == 128 && kBlockTokens == 128, "either way a product is 128 wide and 8 steps deep");
+
+using BlockSums = float[16][4];
+
+__device__ __forceinline__ uint32_t align_staged(const std::byte* shared) {
+  return round_up<uint32_t>(shared_address(shared), kStagedAlignment);
+}
+
+// Every thread that staged something calls this before the barrier, or the tensor cores may not see it.
+__device__ __forceinline__ void publish_staged() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The halves of a head are 1,024 bytes apart, and groups of eight tokens 2,048.
+__device__ __forceinline__ uint64_t describe_staged(uint32_t address) {
+  return (address & 0x3FFFF) >> 4 | uint64_t{1024 >> 4} << 16 | uint64_t{2048 >> 4} << 32 | uint64_t{1} << 62;
+}
+
+template <int kAdds, int kTransposed>
+__device__ __forceinline__ void start_block_step(BlockSums& sums, const MmaLeft& left, uint64_t right) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" SLUICE_PLACES_4
+               "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;"
+               : SLUICE_SUMS_16(0), SLUICE_SUMS_16(4), SLUICE_SUMS_16(8), SLUICE_SUMS_16(12)
+               : "r"(left.pairs[0]), "r"(left.pairs[1]), "r"(left.pairs[2]), "r"(left.pairs[3]), "l"(right), "n"(kAdds),
+                 "n"(kTransposed));
+}
+
+// With keys, the sums run over a head and there is one for each token. With values it is the other way round.
+template <bool kValues>
+__device__ __forceinline__ void multiply_staged(MmaLeft (&left)[kHeadSteps], uint32_t tile, BlockSums& sums) {
+#pragma unroll
+  for (int i = 0; i < 4 * kHeadSteps; ++i) pin(left[i / 4].pairs[i % 4]);
+  const uint64_t right = describe_staged(tile);
+  begin_products();
+  start_block_step<0, kValues>(sums, left[0], right);
+#pragma unroll
+  for (int step = 1; step < kHeadSteps; ++step) {
+    const int offset = kValues ? step * 16 * kHeadBytes : step / 4 * 1024 + step % 4 * 32;
+    start_block_step<1, kValues>(sums, left[step], right + offset / 16);
+  }
+  commit_products();
+  await_products<0>();
+#pragma unroll
+  for (int i = 0; i < 64; ++i) pin(sums[i / 4][i % 4]);
+}
+
+// The largest of `of(sum)` in row g + 8 * half, passing over NaNs.
+template <typename Of>
+__device__ __forceinline__ float largest_in_row(const BlockSums& sums, int half, Of of) {
+  float best[2] = {-INFINITY, -INFINITY};
+#pragma unroll
+  for (int i = 0; i < 32; ++i) best[i % 2] = fmaxf(best[i % 2], of(sums[i / 2][half * 2 + i % 2]));
+  return row_max(fmaxf(best[0], best[1]));
+}
+
+__device__ __forceinline__ float largest_in_row(const BlockSums& sums, int half) {
+  return largest_in_row(sums, half, [](float sum) { return sum; });
+}
+
+}  // namespace sluice::cuda
