@@ -117,13 +117,14 @@ void Decoder::feed_forward(const Tile& tile, int layer) {
                     .pick_weights = activations_.pick_weights});
     experts_.announce(layer, routed);
   }
-  linear(tile, tile.normed, weights.gate_up, LinearOutput::kSwiglu, activations_.inner, weights.down.shape.columns);
+  linear(tile, tile.normed, weights.gate_up, LinearOutput::kSwiglu, activations_.inner, weights.down.shape.columns,
+         /*beside_routing=*/moe);
   linear(tile, activations_.inner, weights.down, LinearOutput::kBf16, activations_.delta, config_.hidden_width);
   if (moe) experts_.run(layer, routed);
 }
 
 void Decoder::linear(const Tile& tile, const Bf16* input, const Matrix& weights, LinearOutput output, void* out,
-                     int stride) {
+                     int stride, bool beside_routing) {
   backend_.linear({.kind = tile.rows.kind,
                    .rows = tile.rows.count,
                    .input = input,
@@ -131,7 +132,8 @@ void Decoder::linear(const Tile& tile, const Bf16* input, const Matrix& weights,
                    .output = output,
                    .swiglu = {config_.swiglu_alpha, config_.swiglu_limit},
                    .out = out,
-                   .out_stride = stride});
+                   .out_stride = stride,
+                   .beside_routing = beside_routing});
 }
 
 void Decoder::add_norm(const Tile& tile, const Bf16* delta, int picks_per_row, const float* weight) {

@@ -36,7 +36,8 @@ class Decoder {
 
   void attend(const Tile& tile, int layer);
   void feed_forward(const Tile& tile, int layer);
-  void linear(const Tile& tile, const Bf16* input, const Matrix& weights, LinearOutput output, void* out, int stride);
+  void linear(const Tile& tile, const Bf16* input, const Matrix& weights, LinearOutput output, void* out, int stride,
+              bool beside_routing = false);
   void add_norm(const Tile& tile, const Bf16* delta, int picks_per_row, const float* weight);
 
   Backend& backend_;

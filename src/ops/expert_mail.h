@@ -5,7 +5,7 @@
 //
 //   device                                          host
 //   post_picks     sends the picks and their rows
-//   (other work, at least one operation)            writes a plan, and sets `planned`
+//   (other work, more than the product beside it)   writes a plan, and sets `planned`
 //   receive_plan   waits for the plan
 //   expert_mlp     kWhole, on plan.whole()          computes its share, and sets `finished`
 //   collect_picks  fetches down matrices, then waits for the host's share and copies it

@@ -56,7 +56,7 @@ __device__ __forceinline__ void report_time_out(const ExpertMailArgs& args) {
 
 __global__ void __launch_bounds__(kPostThreads) post_kernel(ExpertMailArgs args) {
   const ExpertMlpArgs& work = args.work;
-  await_inputs();
+  await_inputs_without_holding_up();
   // After a time-out the host may still be reading the last post.
   if (__ldcg(&args.device.state->timed_out) != 0) return;
   for (int chunk = threadIdx.x; chunk < work.rows * work.shape.hidden_width() / kValuesPerChunk;

@@ -6,6 +6,9 @@
 // await_inputs() before it writes anything or reads what the previous kernel wrote. Until then it may read weights, and
 // whatever was written two or more kernels ago: a kernel lets the next one start only once its own wait is over.
 // Activations are never read through __restrict__ or __ldg, which would let the compiler move a load above the wait.
+//
+// Routing's short kernels are the exception. They let the next one start at once, so that the shared expert's product
+// can run beside them. The kernel after one of those may read ahead only what was written before the router's product.
 
 #include <type_traits>
 
@@ -18,11 +21,26 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 // What sm_86, sm_89 and sm_120 allow a block.
 inline constexpr size_t kPortableSharedBytes = 99 * 1024;
 
-__device__ __forceinline__ void await_inputs() {
+__device__ __forceinline__ void await_previous() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void let_next_start() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+__device__ __forceinline__ void await_inputs() {
+  await_previous();
+  let_next_start();
+}
+
+__device__ __forceinline__ void await_inputs_without_holding_up() {
+  let_next_start();
+  await_previous();
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }

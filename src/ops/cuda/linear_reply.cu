@@ -15,9 +15,16 @@ struct NeighbouringRows {
 
 template <typename Block, int kBlocksPerSm>
 __global__ void __launch_bounds__(kReplyWarps* kWarpSize, kBlocksPerSm) linear_reply_kernel(LinearArgs args) {
-  const int first_row = blockIdx.x * Block::kGroups * kRowsPerGroup;
-  multiply_reply_block<Block>(args, args.weights, blockIdx.y * Block::kStrips,
-                              NeighbouringRows{first_row, args.rows - 1});
+  // A trellis's input comes from the kernel just before, which rotates it.
+  const bool beside = Block::kFormat != WeightFormat::kTrellis && args.beside_routing;
+  const NeighbouringRows rows{static_cast<int>(blockIdx.x) * Block::kGroups * kRowsPerGroup, args.rows - 1};
+  multiply_reply_block<Block>(args, args.weights, blockIdx.y * Block::kStrips, rows, [&] {
+    // The input is complete even so, but this multiprocessor may have cached an older one.
+    beside ? __threadfence() : await_previous();
+    let_next_start();
+  });
+  // The next kernel waits for this one alone.
+  if (beside && blockIdx.x == 0 && blockIdx.y == 0) await_previous();
 }
 
 template <typename Block, int kBlocksPerSm>

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kReplyWarps* kWarpSize, kBlocksPerSm)
     return;
   }
   multiply_reply_block<Block>(args, {args.weights.shape, slot + grouped.matrix_offset}, blockIdx.x * Block::kStrips,
-                              SharedPicks{own, args.rows - 1, grouped.outputs_per_input});
+                              SharedPicks{own, args.rows - 1, grouped.outputs_per_input}, [] { await_inputs(); });
 }
 
 template <WeightFormat kFormat, int kBits>

@@ -60,10 +60,10 @@ __device__ __forceinline__ const Bf16* inputs_of_strip(const LinearArgs& args, i
 }
 
 // The whole warp calls rows.input(i) and rows.output(i) for the block's i-th row. Past its last, the first must give
-// any row that can be read, and the second args.rows or more. This awaits the inputs.
-template <typename Block, typename Rows>
+// any row that can be read, and the second args.rows or more. `await` is called before the inputs are read.
+template <typename Block, typename Rows, typename Await>
 __device__ __forceinline__ void multiply_reply_block(const LinearArgs& args, const Matrix& matrix, int first_strip,
-                                                     const Rows& rows) {
+                                                     const Rows& rows, Await await) {
   constexpr WeightFormat kFormat = Block::kFormat;
   constexpr int kStrips = Block::kStrips;
   constexpr int kGroups = Block::kGroups;
@@ -80,7 +80,7 @@ __device__ __forceinline__ void multiply_reply_block(const LinearArgs& args, con
         reinterpret_cast<const uint4*>(inputs_of_strip<kFormat>(args, first_strip) + row * matrix.shape.columns) +
         lane % 4 * 2;
   }
-  await_inputs();
+  await();
 
   float sums[kStrips][kGroups][4] = {};
   stream.for_each([&](const auto& tiles, int tile) {
