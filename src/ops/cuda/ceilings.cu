@@ -16,9 +16,11 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const uint4* memory, siz
   const size_t threads = size_t{gridDim.x} * kThreads;
   uint32_t mixed = 0;
   for (size_t first = blockIdx.x * kThreads + threadIdx.x; first < chunks; first += kIndependent * threads) {
-    uint4 values[kIndependent];
+    uint4 values[kIndependent] = {};
 #pragma unroll
-    for (int i = 0; i < kIndependent; ++i) values[i] = load_streaming(memory + min(first + i * threads, chunks - 1));
+    for (int i = 0; i < kIndependent; ++i) {
+      if (first + i * threads < chunks) values[i] = load_streaming(memory + first + i * threads);
+    }
 #pragma unroll
     for (const uint4& value : values) mixed ^= value.x ^ value.y ^ value.z ^ value.w;
   }

@@ -89,13 +89,15 @@ __global__ void __launch_bounds__(kPlanThreads) receive_kernel(ExpertMailArgs ar
   if (!answered) report_time_out(args);
 }
 
-// All the blocks together.
+// All the blocks together. Loads past the end must be left out, not clamped: the link serves those of one address in turn.
 __device__ __forceinline__ void fetch(uint4* to, const uint4* from, int chunks) {
   constexpr int kThreads = kCollectBlocks * kCollectThreads;
   for (int first = blockIdx.x * kCollectThreads + threadIdx.x; first < chunks; first += kFetchDepth * kThreads) {
     uint4 values[kFetchDepth];
 #pragma unroll
-    for (int i = 0; i < kFetchDepth; ++i) values[i] = load_streaming(from + min(first + i * kThreads, chunks - 1));
+    for (int i = 0; i < kFetchDepth; ++i) {
+      if (first + i * kThreads < chunks) values[i] = load_streaming(from + first + i * kThreads);
+    }
 #pragma unroll
     for (int i = 0; i < kFetchDepth; ++i) {
       if (first + i * kThreads < chunks) to[first + i * kThreads] = values[i];

@@ -4,7 +4,7 @@ constexpr int kRowVectors = kTileColumns / kWidth;
 constexpr int kTileRowBytes = 64;  // every format stores its codes in lines of this length
 
 // Far enough ahead to cover the memory's latency. A prefetch past the end of a matrix is harmless.
-constexpr int kPrefetchBytes = 8192;
+constexpr int kPrefetchBytes = 4096;
 
 // A tile's row, exactly, in the order of decoded_columns.
 using DecodedRow = std::array<Floats, kRowVectors>;
