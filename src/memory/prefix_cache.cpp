@@ -5,6 +5,8 @@
 #include <numeric>
 #include <utility>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "base/units.h"
 
 namespace sluice {
@@ -21,11 +23,16 @@ PrefixCache::PrefixCache(KvCache& pages, Options options)
       host_pages_(options.host_pages),
       idle_limit_(options.idle_pages),
       claim_pages_(std::move(options.claim_pages)),
-      host_memory_(host_pages_ > 0 ? pages.device().allocate_staging(host_pages_ * page_bytes_) : no_buffer()),
+      host_memory_(open_cpu_device()->allocate(host_pages_ * page_bytes_)),
       disk_(std::move(options.disk)),
       by_page_(pages.pages()),
       free_host_pages_(host_pages_) {
   std::iota(free_host_pages_.rbegin(), free_host_pages_.rend(), 0);
+  try {
+    if (host_pages_ > 0) pinned_ = pages.device().pin({host_memory_.get(), host_pages_ * page_bytes_});
+  } catch (const Error& error) {
+    log_warning(std::string(error.what()) + ". Cached pages will move to and from the host more slowly");
+  }
 }
 
 Chain PrefixCache::open(std::span<const Digest> keys, int tokens) {

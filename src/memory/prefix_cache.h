@@ -141,6 +141,7 @@ class PrefixCache {
   int idle_limit_;
   std::function<void()> claim_pages_;
   Buffer host_memory_;
+  Buffer pinned_ = no_buffer();
   std::unique_ptr<DiskTier> disk_;
 
   std::unordered_map<Digest, Block, DigestHash> blocks_;
