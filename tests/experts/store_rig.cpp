@@ -14,7 +14,7 @@ constexpr int kInner = 128;
 
 void pack_random(const MatrixShape& shape, std::mt19937& random, std::byte* out) {
   std::vector<std::byte> codes(shape.rows * stored_code_bytes(shape.format, shape.columns));
-  std::vector<std::byte> scales(shape.rows * stored_scale_bytes(shape.format, shape.columns));
+  std::vector<std::byte> scales(shape.rows * stored_scale_bytes(shape.format, shape.columns, 0));
   const bool nvfp4 = shape.format == WeightFormat::kNvfp4;
   for (std::byte& code : codes) code = static_cast<std::byte>(random() & (nvfp4 ? 0xFF : 0xBF));
   for (std::byte& scale : scales) scale = static_cast<std::byte>((nvfp4 ? 0x30 : 122) + random() % 4);

@@ -8,7 +8,7 @@ import itertools
 
 import pytest
 
-from chat_client import CHAT, USER, made_calls, reply_to, result, streamed, tool
+from chat_client import CHAT, USER, made_calls, reply_to, result, streamed, tool, whole
 from scripted import END, ScriptedServer, calls
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": None}}

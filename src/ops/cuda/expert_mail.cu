@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kPlanThreads) receive_kernel(ExpertMailArgs ar
   if (!answered) report_time_out(args);
 }
 
-// All the blocks together. Loads past the end must be left out, not clamped: the link serves those of one address in turn.
+// All the blocks together. Loads past the end must be left out, not clamped: the link serves those of one address in
+// turn.
 __device__ __forceinline__ void fetch(uint4* to, const uint4* from, int chunks) {
   constexpr int kThreads = kCollectBlocks * kCollectThreads;
   for (int first = blockIdx.x * kCollectThreads + threadIdx.x; first < chunks; first += kFetchDepth * kThreads) {
