@@ -40,9 +40,7 @@ Naming recognise_naming(const TensorTable& tensors) {
 
 class Binder final : public LayoutVisitor {
  public:
-  Binder(const TensorTable& tensors, Naming naming) : tensors_(&tensors), naming_(naming) {
-    used_.reserve(tensors.all().size());
-  }
+  Binder(const TensorTable& tensors, Naming naming) : tensors_(&tensors), naming_(naming) {}
 
   // These are small and are read as floats, and conversions store them either way.
   const Tensor* tensor(const TensorHeader& header, Role /*role*/) override {
@@ -135,6 +133,10 @@ void check_formats_agree(const StoredLayer& layer) {
 }
 
 }  // namespace
+
+StoredLinear bind_linear(const TensorTable& tensors, const std::string& module, int rows, int columns) {
+  return Binder(tensors, Naming::kPublished).linear({module, Role::kHead, rows, columns});
+}
 
 StoredModel bind_text_model(const ModelConfig& config, const TensorTable& tensors) {
   const Naming naming = recognise_naming(tensors);

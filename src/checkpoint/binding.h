@@ -9,4 +9,7 @@ namespace sluice {
 // refused too: an unused scale means that a format was misread, and the model would run and give noise.
 StoredModel bind_text_model(const ModelConfig& config, const TensorTable& tensors);
 
+// The same for one module that is not stacked.
+StoredLinear bind_linear(const TensorTable& tensors, const std::string& module, int rows, int columns);
+
 }  // namespace sluice

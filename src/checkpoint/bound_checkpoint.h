@@ -43,4 +43,6 @@ class BoundCheckpoint final : public Checkpoint {
   StoredModel weights_;
 };
 
+std::unique_ptr<BoundCheckpoint> open_folder(const std::filesystem::path& folder);
+
 }  // namespace sluice

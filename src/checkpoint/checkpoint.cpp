@@ -37,24 +37,14 @@ void require_checkpoint_folder(const fs::path& folder) {
     refuse_gguf(folder);
     fail("{} is a file: give the folder that holds config.json and the weights", folder.string());
   }
+  if (is_present(folder / kJournalFileName)) {
+    fail("{} is an unfinished conversion: run the same `sluice convert` again", folder.string());
+  }
   if (is_present(folder / "config.json")) return;
   if (is_present(folder / "snapshots")) {
     fail("{} is a Hugging Face cache entry: give one of the folders in its snapshots folder", folder.string());
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) refuse_gguf(entry.path());
-}
-
-std::unique_ptr<Checkpoint> open_folder(const fs::path& folder) {
-  require_checkpoint_folder(folder);
-  return std::make_unique<BoundCheckpoint>(CheckpointSource{
-      .name = served_name(folder),
-      .place = folder / "",
-      .read_file = [folder](const std::string& file_name) -> std::optional<std::string> {
-        if (!is_present(folder / file_name)) return std::nullopt;
-        return read_text_file(folder / file_name);
-      },
-      .open_tensors = [folder](const ModelConfig& /*config*/) { return open_shards(folder); },
-  });
 }
 
 template <typename Element>
@@ -83,6 +73,19 @@ std::vector<float> read_floats(const Tensor& tensor) {
   std::vector<float> values(stored.size());
   std::ranges::transform(stored, values.begin(), [](Bf16 value) { return to_float(value); });
   return values;
+}
+
+std::unique_ptr<BoundCheckpoint> open_folder(const fs::path& folder) {
+  require_checkpoint_folder(folder);
+  return std::make_unique<BoundCheckpoint>(CheckpointSource{
+      .name = served_name(folder),
+      .place = folder / "",
+      .read_file = [folder](const std::string& file_name) -> std::optional<std::string> {
+        if (!is_present(folder / file_name)) return std::nullopt;
+        return read_text_file(folder / file_name);
+      },
+      .open_tensors = [folder](const ModelConfig& /*config*/) { return open_shards(folder); },
+  });
 }
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& model) {

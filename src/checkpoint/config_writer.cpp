@@ -86,11 +86,7 @@ Json minimax_quantization(const ModelConfig& model, CheckpointFormat format) {
 
 std::string with_key(std::string_view config, const std::string& key, std::string_view json) {
   Json root = Json::parse(config);
-  if (json.empty()) {
-    root.erase(key);
-  } else {
-    root[key] = Json::parse(json);
-  }
+  root[key] = Json::parse(json);
   return text_of(root);
 }
 
@@ -115,6 +111,16 @@ std::string mlx_config(std::string_view config, const ModelConfig& model, Checkp
     return coding == usual ? Json() : Json{{"bits", coding.bits}, {"group_size", coding.group}};
   });
   return text_of(flat);
+}
+
+std::string flat_drafter_config(std::string_view config) {
+  const Json root = Json::parse(config);
+  Json flat = root.value("text_config", root);
+  for (const char* key : {"dflash_config", "rope_parameters"}) {
+    const Json nested = flat.value(key, Json::object());
+    for (const auto& [name, value] : nested.items()) flat.emplace(name, Json(value));
+  }
+  return flat.dump();
 }
 
 }  // namespace sluice

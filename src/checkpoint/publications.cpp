@@ -13,8 +13,6 @@ constexpr std::array kMix34WideLayers{19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29
                                       33, 40, 42, 43, 44, 48, 49, 50, 52, 53, 57, 58, 59};
 constexpr std::array kMix256kWideLayers{22, 24, 59};
 
-bool is_routed(Role role) { return role == Role::kExpertInput || role == Role::kExpertOutput; }
-
 Coding mlx_coding(std::span<const int> wide_layers, const Module& module, const ModelConfig& config) {
   if (!is_routed(module.role)) return affine_coding(8, 64);
   const bool wide = std::ranges::binary_search(wide_layers, module.layer * kReleaseLayers / std::ssize(config.layers));

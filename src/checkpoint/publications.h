@@ -26,6 +26,8 @@ enum class CheckpointFormat {
 // By the names that the command line uses.
 const std::map<std::string, CheckpointFormat>& checkpoint_formats();
 
+constexpr bool is_routed(Role role) { return role == Role::kExpertInput || role == Role::kExpertOutput; }
+
 Naming naming_of(CheckpointFormat format);
 
 // In a model of another depth than the release's, a layer is treated as the one that far through the release.

@@ -139,10 +139,7 @@ Index read_index(const fs::path& path) {
   Index index;
   file.root()["weight_map"].for_each_member([&](const std::string& tensor, const JsonValue& value) {
     const auto [entry, is_new] = index.try_emplace(value.text());
-    if (is_new) {
-      const fs::path name = fs::path(value.text()).lexically_normal();
-      if (name.empty() || name.is_absolute() || *name.begin() == "..") value.refuse("must name a file in this folder");
-    }
+    if (is_new && !names_a_file_within(value.text())) value.refuse("must name a file in this folder");
     entry->second.push_back(tensor);
   });
   return index;
@@ -159,6 +156,11 @@ void refuse_missing_shards(const fs::path& folder, const Index& index) {
 }
 
 }  // namespace
+
+bool names_a_file_within(const fs::path& name) {
+  const fs::path normal = name.lexically_normal();
+  return !normal.empty() && !normal.is_absolute() && *normal.begin() != "..";
+}
 
 Shards open_shards(const fs::path& folder) {
   const std::string single_file = "model.safetensors";

@@ -31,26 +31,7 @@ struct ShardPlan {
   uint64_t data_bytes = 0;
 };
 
-std::string encode_header(const std::vector<const ListedTensor*>& tensors, const ShardOptions& options) {
-  std::string json = R"({"__metadata__":{"format":"pt")";
-  for (const auto& [key, value] : options.metadata) json += fmt::format(",{}:{}", json_quoted(key), json_quoted(value));
-  json += '}';
-  uint64_t offset = 0;
-  for (const ListedTensor* tensor : tensors) {
-    json +=
-        fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_quoted(tensor->name()),
-                    tensor->header().dtype, fmt::join(tensor->header().shape, ","), offset, offset + tensor->bytes());
-    offset += tensor->bytes();
-  }
-  json += '}';
-  const uint64_t length = round_up(json.size(), sizeof(uint64_t));  // aligns the data, for readers that map it
-  json.resize(length, ' ');
-  std::string prefix(sizeof length, '\0');
-  std::memcpy(prefix.data(), &length, sizeof length);
-  return prefix + json;
-}
-
-std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOptions& options) {
+std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOptions& options, ShardContents& contents) {
   std::vector<ShardPlan> shards;
   for (const auto& tensor : tensors.all()) {
     if (shards.empty() || shards.back().data_bytes + tensor->bytes() > options.max_bytes) shards.emplace_back();
@@ -63,20 +44,11 @@ std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOption
   }
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     shards[shard].file_name = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    shards[shard].header = encode_header(shards[shard].tensors, options);
+    std::vector<TensorHeader>& headers = contents[shards[shard].file_name];
+    for (const ListedTensor* tensor : shards[shard].tensors) headers.push_back(tensor->header());
+    shards[shard].header = encode_shard_header(headers, options.metadata);
   }
   return shards;
-}
-
-std::string encode_index(const std::vector<ShardPlan>& shards, uint64_t data_bytes) {
-  std::vector<std::string> entries;
-  for (const ShardPlan& shard : shards) {
-    for (const ListedTensor* tensor : shard.tensors) {
-      entries.push_back(fmt::format(R"(    {}: "{}")", json_quoted(tensor->name()), shard.file_name));
-    }
-  }
-  return fmt::format("{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{\n{}\n  }}\n}}\n", data_bytes,
-                     fmt::join(entries, ",\n"));
 }
 
 // Removes the folders and files that were made through it, unless it is told to keep them.
@@ -165,9 +137,47 @@ void write_shards(Output& output, const std::vector<ShardPlan>& shards, uint64_t
 
 }  // namespace
 
+uint64_t total_bytes(const std::vector<TensorHeader>& tensors) {
+  uint64_t bytes = 0;
+  for (const TensorHeader& tensor : tensors) bytes += tensor.bytes();
+  return bytes;
+}
+
+std::string encode_shard_header(const std::vector<TensorHeader>& tensors, std::map<std::string, std::string> metadata) {
+  metadata.emplace("format", "pt");
+  std::string json = R"({"__metadata__":{)";
+  for (const auto& [key, value] : metadata) json += fmt::format("{}:{},", json_quoted(key), json_quoted(value));
+  json.back() = '}';
+  uint64_t offset = 0;
+  for (const TensorHeader& tensor : tensors) {
+    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_quoted(tensor.name),
+                        tensor.dtype, fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+    offset += tensor.bytes();
+  }
+  json += '}';
+  const uint64_t length = round_up(json.size(), sizeof(uint64_t));  // aligns the data, for readers that map it
+  json.resize(length, ' ');
+  std::string prefix(sizeof length, '\0');
+  std::memcpy(prefix.data(), &length, sizeof length);
+  return prefix + json;
+}
+
+std::string encode_index(const ShardContents& shards) {
+  std::vector<std::string> entries;
+  uint64_t data_bytes = 0;
+  for (const auto& [file_name, tensors] : shards) {
+    data_bytes += total_bytes(tensors);
+    for (const TensorHeader& tensor : tensors)
+      entries.push_back(fmt::format(R"(    {}: "{}")", json_quoted(tensor.name), file_name));
+  }
+  return fmt::format("{{\n  \"metadata\": {{\"total_size\": {}}},\n  \"weight_map\": {{\n{}\n  }}\n}}\n", data_bytes,
+                     fmt::join(entries, ",\n"));
+}
+
 void write_checkpoint(const fs::path& folder, const TensorTable& tensors, const TextFiles& files,
                       const ShardOptions& options, const Progress& progress) {
-  const std::vector<ShardPlan> shards = plan_shards(tensors, options);
+  ShardContents contents;
+  const std::vector<ShardPlan> shards = plan_shards(tensors, options, contents);
   uint64_t data_bytes = 0;
   uint64_t text_bytes = 0;
   for (const ShardPlan& shard : shards) {
@@ -175,7 +185,7 @@ void write_checkpoint(const fs::path& folder, const TensorTable& tensors, const 
     text_bytes += shard.header.size();
   }
   for (const auto& file : files) text_bytes += file.second.size();
-  const std::string index = encode_index(shards, data_bytes);
+  const std::string index = encode_index(contents);
 
   Output output(folder);
   output.prepare(data_bytes + text_bytes + index.size());

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "base/progress.h"
 #include "checkpoint/tensor_table.h"
@@ -17,6 +18,14 @@ struct ShardOptions {
   uint64_t max_bytes = 0;                       // of tensor data, unless one tensor is larger
   std::map<std::string, std::string> metadata;  // for every shard's header
 };
+
+// Each shard's tensors, in order, by its file's name.
+using ShardContents = std::map<std::string, std::vector<TensorHeader>>;
+
+uint64_t total_bytes(const std::vector<TensorHeader>& tensors);
+// With its length in front. The `format` in the metadata is "pt" unless it is given.
+std::string encode_shard_header(const std::vector<TensorHeader>& tensors, std::map<std::string, std::string> metadata);
+std::string encode_index(const ShardContents& shards);
 
 // Writes the shards, the text files and last of all the index, so a folder that was cut short never opens. `folder`
 // must be new or empty and have room. If this throws, what it wrote is removed.

@@ -8,5 +8,7 @@ namespace sluice {
 void add_serve_command(CLI::App& app);
 void add_synth_command(CLI::App& app);
 void add_bench_command(CLI::App& app);
+void add_convert_command(CLI::App& app);
+void add_check_command(CLI::App& app);
 
 }  // namespace sluice

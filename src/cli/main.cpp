@@ -20,6 +20,8 @@ int run(int argc, char** argv) {
   sluice::add_serve_command(app);
   sluice::add_synth_command(app);
   sluice::add_bench_command(app);
+  sluice::add_convert_command(app);
+  sluice::add_check_command(app);
 
   try {
     app.parse(argc, argv);

@@ -178,6 +178,13 @@ class Binding : public testing::Test {
     return open_checkpoint(folder_.path());
   }
 
+  // Of `expert_`, whose global scale must be the last tensor. A file may not change while it is open.
+  float output_scale_with_tail(float stored) const {
+    write_hollow_checkpoint(folder_.path(), config_, tensors_, 1);
+    write_tail(folder_.path() / "part-0.safetensors", stored);
+    return read_output_scale(open_checkpoint(folder_.path())->weights().layers[2].experts[5].up);
+  }
+
   // Also restores the tensors, so that a test can try several faults.
   testing::AssertionResult is_refused(std::vector<std::string> fragments) {
     fragments.push_back(folder_.path());
@@ -216,9 +223,8 @@ TEST_F(Binding, ReadsAMixedPrecisionCheckpointInItsOwnFormatsOrNotAtAll) {
     EXPECT_EQ(layer.query.scales->name(), query_ + ".weight_scale");
     EXPECT_EQ(layer.mlp.down.format, WeightFormat::kMxfp8);
     EXPECT_EQ(layer.experts[5].up.format, WeightFormat::kNvfp4);
-    write_tail(folder_.path() / "part-0.safetensors", 8);
-    EXPECT_EQ(read_output_scale(layer.experts[5].up), 8);
   }
+  EXPECT_EQ(output_scale_with_tail(8), 8);
   for (const std::string& name : {expert_ + ".weight_scale_2", query_ + ".weight_scale_inv"}) {
     restore();
     set(name, {});
@@ -337,16 +343,13 @@ TEST_F(Binding, RefusesMixedFormatsWhereOneKernelReadsThem) {
 
 TEST_F(Binding, DividesByAGlobalScaleThatIsPositiveAndFinite) {
   set(expert_ + ".weight_global_scale", {{"", "F32", {}}});  // which moves it to the end of the shard
-  const auto checkpoint = open();
-  const StoredLayer& layer = checkpoint->weights().layers[2];
   const auto shard = folder_.path() / "part-0.safetensors";
-  write_tail(shard, 8);
-  EXPECT_EQ(read_output_scale(layer.experts[5].up), 0.125F);
-  EXPECT_EQ(read_output_scale(layer.query), 1);
+  EXPECT_EQ(output_scale_with_tail(8), 0.125F);
+  EXPECT_EQ(read_output_scale(open()->weights().layers[2].query), 1);
   using Limits = std::numeric_limits<float>;
   for (const float bad : {0.0F, -2.0F, Limits::denorm_min(), Limits::infinity(), Limits::quiet_NaN()}) {
-    write_tail(shard, bad);
-    EXPECT_TRUE(fails_with([&] { read_output_scale(layer.experts[5].up); }, {expert_ + ".weight_global_scale", shard}));
+    EXPECT_TRUE(
+        fails_with([&] { output_scale_with_tail(bad); }, {expert_ + ".weight_global_scale", shard, "positive"}));
   }
 }
 

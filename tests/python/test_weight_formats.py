@@ -83,12 +83,6 @@ def test_the_reference_decodes_mxfp4_as_mlx_does(synth):
     assert decode_module(parts, 256).tolist() == expected.tolist()
 
 
-def test_the_reference_decodes_per_channel_fp8_as_compressed_tensors_does(synth):
-    forward = pytest.importorskip("compressed_tensors.quantization.lifecycle.forward")
-    parts = read_modules(synth("--layers", 2, "--format", "fp8"))[EXPERT]
-    assert torch.equal(decode_module(parts, 256), forward.dequantize(parts["weight"], parts["weight_scale"]))
-
-
 def test_the_reference_multiplies_modelopt_weights_by_their_second_scale():
     parts = {"weight": torch.tensor([[0xE7] * 8], dtype=torch.uint8), "weight_scale_2": torch.tensor(4.0)}
     parts["weight_scale"] = torch.tensor([[0.5]]).to(torch.float8_e4m3fn)

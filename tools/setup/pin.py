@@ -52,7 +52,7 @@ CONDA = {
 PIP = {
     "installer": ("3.10", ["x86_64", "aarch64"], INSTALLER_WHEELS),
     "versioning": ("3.10", ["x86_64", "aarch64"], VERSIONING_WHEELS),
-    "test-x86_64": (TEST_PYTHON, ["x86_64"], TEST_WHEELS),
+    "test-x86_64": (TEST_PYTHON, ["x86_64"], [*TEST_WHEELS, "mlx==0.32.5", "mlx-cpu==0.32.5"]),
     "test-aarch64": (TEST_PYTHON, ["aarch64"], [*TEST_WHEELS, "torch==2.9.1"]),
 }
 

@@ -1,0 +1,167 @@
+#include "engine/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/log.h"
+#include "base/system.h"
+#include "base/thread_pool.h"
+#include "base/units.h"
+#include "engine/open_backend.h"
+#include "model/model.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kHeadRows = 32;
+constexpr int kTileRows = 2048;
+
+// A model gives samples, and never its logits. This back end copies them out in place of sampling.
+class LogitTap final : public Backend {
+ public:
+  explicit LogitTap(Backend& inner) : inner_(inner) {}
+
+  // Of the last call that sampled.
+  std::span<float> logits(int row) { return std::span(logits_).subspan(row * stride_, vocabulary_); }
+
+  void sample(const SampleArgs& args) override {
+    stride_ = args.logit_stride;
+    vocabulary_ = args.vocabulary;
+    logits_.resize(args.rows * stride_);
+    device().synchronize();
+    device().copy_now(logits_.data(), args.logits, logits_.size() * sizeof(float));
+  }
+
+  Device& device() override { return inner_.device(); }
+  std::string description() const override { return inner_.description(); }
+  uint64_t scratch_bytes(const OpLimits& limits) const override { return inner_.scratch_bytes(limits); }
+  void reserve(const OpLimits& limits) override { inner_.reserve(limits); }
+  void gather(const GatherArgs& args) override { inner_.gather(args); }
+  void add_norm(const AddNormArgs& args) override { inner_.add_norm(args); }
+  void linear(const LinearArgs& args) override { inner_.linear(args); }
+  void prepare_heads(const PrepareHeadsArgs& args) override { inner_.prepare_heads(args); }
+  void select_blocks(const SelectBlocksArgs& args) override { inner_.select_blocks(args); }
+  void attention(const AttentionArgs& args) override { inner_.attention(args); }
+  void route(const RouteArgs& args) override { inner_.route(args); }
+  void expert_mlp(const ExpertMlpArgs& args) override { inner_.expert_mlp(args); }
+  void post_picks(const ExpertMailArgs& args) override { inner_.post_picks(args); }
+  void receive_plan(const ExpertMailArgs& args) override { inner_.receive_plan(args); }
+  void collect_picks(const ExpertMailArgs& args) override { inner_.collect_picks(args); }
+  void read_memory(std::span<const std::byte> memory) override { inner_.read_memory(memory); }
+  double multiply_registers() override { return inner_.multiply_registers(); }
+
+ private:
+  Backend& inner_;
+  std::vector<float> logits_;
+  size_t stride_ = 0;
+  size_t vocabulary_ = 0;
+};
+
+ModelLimits limits_of_one_pass(const Checkpoint& checkpoint, int rows, bool gpu) {
+  ModelLimits limits{.prompt_rows = rows,
+                     .reply_rows = kHeadRows,
+                     .sequences = 1,
+                     .window = rows,
+                     .pages = ceil_div(rows, kBlockTokens),
+                     .candidates = checkpoint.config().vocabulary,
+                     .tile_rows = kTileRows};
+  const ExpertLayout layout = expert_layout(checkpoint);
+  if (const int slots = 2 * layout.experts; layout.count() > slots) {
+    const int device_slots = gpu ? layout.experts : 0;
+    limits.tiers = {.device_slots = device_slots, .fewest_device_slots = device_slots, .host_slots = slots};
+    limits.offload.rates = MissRates{.link = 1};  // no reply row will need them measured
+  }
+  return limits;
+}
+
+// Returns false unless every logit is finite.
+bool turn_into_logprobs(std::span<float> logits) {
+  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return false;
+  const double largest = std::ranges::max(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - largest);
+  const double shift = largest + std::log(total);
+  for (float& logit : logits) logit = static_cast<float>(logit - shift);
+  return true;
+}
+
+// Calls use(row, log-probabilities) for each token, from any thread.
+void predict(Backend& backend, const Checkpoint& checkpoint, std::span<const TokenId> tokens,
+             const std::function<void()>& on_work,
+             const std::function<void(int row, std::span<const float> logprobs)>& use) {
+  const auto rows = static_cast<int>(tokens.size());
+  const ModelLimits limits = limits_of_one_pass(checkpoint, rows, backend.device().is_gpu());
+  LogitTap tap(backend);
+  Model model(tap, checkpoint, limits, usable_cores(), {});
+  std::vector<int32_t> pages(limits.pages);
+  std::ranges::generate(pages, [&] { return model.cache().take_page(); });
+  model.claim_pages();
+  model.cache().map(0, 0, pages);
+  model.begin_prompt(std::array{TokenRun{tokens}});
+  for (bool done = false; !done; on_work()) done = model.advance_prompt();
+
+  ThreadPool pool(usable_cores());
+  for (int first = 0; first < rows; first += kHeadRows) {
+    std::vector<int32_t> chosen(std::min(kHeadRows, rows - first));
+    std::iota(chosen.begin(), chosen.end(), first);
+    model.sample_prompt(chosen, std::vector<SampleRequest>(chosen.size()));
+    pool.for_each(std::ssize(chosen), [&](int64_t index, int /*thread*/) {
+      const std::span logits = tap.logits(static_cast<int>(index));
+      if (!turn_into_logprobs(logits))
+        fail("{} gives logits that are not finite, after token {}", checkpoint.name(), chosen[index]);
+      use(chosen[index], logits);
+    });
+  }
+}
+
+}  // namespace
+
+Comparison compare_models(const Checkpoint& reference, const Checkpoint& other, std::span<const TokenId> tokens,
+                          DeviceChoice device, const Progress& progress) {
+  const size_t vocabulary = reference.config().vocabulary;
+  if (other.config().vocabulary != reference.config().vocabulary) {
+    fail("{} has a vocabulary of {}, but {} has one of {}", reference.name(), vocabulary, other.name(),
+         other.config().vocabulary);
+  }
+  if (tokens.size() < 2) fail("the text has {} tokens, and a prediction needs 2", tokens.size());
+  if (std::cmp_greater_equal(std::ranges::max(tokens), vocabulary))
+    fail("the tokenizer has more tokens than the model's {}", vocabulary);
+  const std::span inputs = tokens.first(tokens.size() - 1);
+  if (const uint64_t bytes = inputs.size() * vocabulary * sizeof(float); bytes > available_host_memory() / 2) {
+    fail("the predictions of {} tokens take {}, over half of the free memory: lower --max-tokens", tokens.size(),
+         format_bytes(bytes));
+  }
+  const std::unique_ptr<Backend> backend = open_backend({.device = device}, usable_cores());
+  log_info(fmt::format("device: {}", backend->description()));
+  uint64_t layers = 0;
+  const auto count_layer = [&] {
+    if (progress) progress(++layers, reference.config().layers.size() + other.config().layers.size());
+  };
+
+  std::vector<float> expected(inputs.size() * vocabulary);
+  predict(*backend, reference, inputs, count_layer,
+          [&](int row, std::span<const float> logprobs) { std::ranges::copy(logprobs, &expected[row * vocabulary]); });
+  std::vector<Comparison> rows(inputs.size());
+  predict(*backend, other, inputs, count_layer, [&](int row, std::span<const float> logprobs) {
+    const std::span<const float> truth(&expected[row * vocabulary], vocabulary);
+    const auto likeliest = [](std::span<const float> all) { return std::ranges::max_element(all) - all.begin(); };
+    rows[row] = {.agreement = likeliest(truth) == likeliest(logprobs) ? 1.0 : 0.0,
+                 .reference_loss = -truth[tokens[row + 1]],
+                 .other_loss = -logprobs[tokens[row + 1]]};
+    for (size_t id = 0; id < vocabulary; ++id)
+      rows[row].mean_kl += std::exp(double{truth[id]}) * (double{truth[id]} - logprobs[id]);
+  });
+
+  Comparison means{.predictions = static_cast<int>(rows.size())};
+  for (const auto member :
+       {&Comparison::mean_kl, &Comparison::agreement, &Comparison::reference_loss, &Comparison::other_loss}) {
+    for (const Comparison& row : rows) means.*member += row.*member;
+    means.*member /= means.predictions;
+  }
+  return means;
+}
+
+}  // namespace sluice
