@@ -230,8 +230,7 @@ TEST_F(Binding, ReadsAMixedPrecisionCheckpointInItsOwnFormatsOrNotAtAll) {
     set(name, {});
     EXPECT_TRUE(is_refused({name, "is missing"}));
   }
-  for (const std::string& name :
-       {expert_ + ".weight_global_scale", query_ + ".weight_scale_2", query_ + ".weight_scale"}) {
+  for (const std::string& name : {expert_ + ".weight_global_scale", query_ + ".weight_scale_2", query_ + ".scales"}) {
     restore();
     set(name, {{"", "F32", {}}});
     EXPECT_TRUE(is_refused({name, "unexpected"}));

@@ -1,5 +1,7 @@
 """Each weight format's tensors, decoded to one [outputs, inputs] matrix in fp32."""
 
+import math
+
 import torch
 
 E2M1_MAGNITUDES = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]
@@ -47,7 +49,7 @@ def rotate(values: torch.Tensor) -> torch.Tensor:
     """Multiplies each row by the block-diagonal Hadamard matrix."""
     index = range(HADAMARD_WIDTH)
     signs = torch.tensor([[(-1) ** (a & c).bit_count() for c in index] for a in index], dtype=torch.float64)
-    return (values.reshape(-1, HADAMARD_WIDTH) @ signs / signs.shape[0] ** 0.5).reshape(values.shape)
+    return (values.reshape(-1, HADAMARD_WIDTH) @ signs / math.sqrt(HADAMARD_WIDTH)).reshape(values.shape)
 
 
 def decode_exl3(trellis: torch.Tensor, suh: torch.Tensor, svh: torch.Tensor) -> torch.Tensor:

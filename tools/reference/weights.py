@@ -69,7 +69,7 @@ def unstacked(name: str, weights: torch.Tensor, config: dict[str, Any]) -> Tenso
 def read_text_weights(folder: Path) -> Tensors:
     """The text model under its published names, with each quantised module decoded to one `.weight`."""
     config = read_text_config(folder)
-    weights = {}
+    weights: Tensors = {}
     for module, parts in read_modules(folder).items():
         if not module.startswith(("language_model.", "model.", "lm_head")):
             continue
