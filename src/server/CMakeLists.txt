@@ -1,4 +1,4 @@
 sluice_layer(server
   SOURCES api_keys.cpp body_budget.cpp connection.cpp cors.cpp exchange.cpp gzip.cpp http_server.cpp router.cpp
-  USES base api
+  USES base text api
   PRIVATE deps::boost deps::zlib)

@@ -22,6 +22,7 @@
 #include "base/log.h"
 #include "server/exchange.h"
 #include "server/gzip.h"
+#include "text/grammar/known_grammars_only.h"
 
 namespace sluice {
 namespace {
@@ -165,8 +166,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (body.empty()) {
         answer = co_await prepare(exchange, body);
       } else {
-        answer = co_await asio::co_spawn(shared_.preparing.of(body.size()), prepare(exchange, body), use_awaitable);
+        answer = co_await asio::co_spawn(shared_.preparing.of(body.size()), prepare_unless_compiling(exchange, body),
+                                         use_awaitable);
       }
+      if (!answer)
+        answer = co_await asio::co_spawn(shared_.preparing.compiling, prepare(exchange, body), use_awaitable);
     } catch (const boost::system::system_error&) {
       throw;
     } catch (const std::exception& error) {
@@ -219,8 +223,19 @@ class Connection : public std::enable_shared_from_this<Connection> {
     co_return gunzip(body, shared_.limits.body_bytes, [&share](size_t bytes) { share.grow_to(bytes); });
   }
   awaitable<std::unique_ptr<Answer>> prepare(const Exchange& exchange, std::string_view body) {
+    co_return route(exchange, body);
+  }
+  awaitable<std::unique_ptr<Answer>> prepare_unless_compiling(const Exchange& exchange, std::string_view body) {
+    try {
+      const KnownGrammarsOnly quick;
+      co_return route(exchange, body);
+    } catch (const NewGrammar&) {
+      co_return nullptr;
+    }
+  }
+  std::unique_ptr<Answer> route(const Exchange& exchange, std::string_view body) {
     if (shared_.stopping) throw shutting_down();
-    co_return shared_.router.answer(exchange.head, body, waker());
+    return shared_.router.answer(exchange.head, body, waker());
   }
 
   Wake waker() {

@@ -18,19 +18,21 @@
 
 namespace sluice {
 
-// Threads that parse, tokenize and compile grammars. Requests queue only behind others of their own size, and few of
-// the largest, which take the most memory, are prepared at once.
+// Threads that parse and tokenize. Requests queue only behind others of their own size, and few of the largest, which
+// take the most memory, are prepared at once. One that turns out to need a new grammar starts again in a lane for
+// those.
 struct PreparingLanes {
   boost::asio::thread_pool small{16};
   boost::asio::thread_pool medium{16};
   boost::asio::thread_pool large{2};
+  boost::asio::thread_pool compiling{4};
 
   boost::asio::thread_pool& of(size_t body_bytes) {
     if (body_bytes <= kSmallBodyBytes) return small;
     return body_bytes <= kMediumBodyBytes ? medium : large;
   }
   void join() {
-    for (auto* lane : {&small, &medium, &large}) lane->join();
+    for (auto* lane : {&small, &medium, &large, &compiling}) lane->join();
   }
 };
 

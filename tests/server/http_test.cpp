@@ -138,6 +138,31 @@ TEST_F(Http, RequestsThatAreSlowToPrepareHoldUpNobody) {
   EXPECT_EQ(engine.request(slow.size()).prompt.size(), 2);
 }
 
+TEST_F(Http, RequestsWithNewGrammarsHoldUpNoOthers) {
+  std::promise<void> release;
+  std::counting_semaphore<> stuck(0);
+  // This stands in for a slow compilation, since it is on the same thread.
+  engine.before_submit = [&stuck, released = release.get_future().share()](const GenerationRequest& request) {
+    if (!request.steering.constraint) return;
+    stuck.release();
+    released.wait();
+  };
+  const uint16_t port = start();
+  std::list<RawClient> slow;
+  for (int count = 1; count <= 24; ++count) {  // more than their lane has threads
+    const std::string body = R"({"prompt": "AB", "guided_regex": "A{)" + std::to_string(count) + R"(}"})";
+    slow.emplace_back(port).send(post_request("/v1/completions", body));
+  }
+  for (int thread = 0; thread < 4; ++thread) EXPECT_TRUE(stuck.try_acquire_for(std::chrono::seconds(20)));
+  EXPECT_FALSE(stuck.try_acquire_for(std::chrono::milliseconds(300)));
+  RawClient quick(port);
+  quick.send(post_request("/v1/completions", kStreamed));
+  EXPECT_NO_THROW(engine.play(0, {'B'}, FinishReason::kLength));
+  release.set_value();
+  EXPECT_TRUE(holds(quick.read_through(kLastChunk), R"("text":"B")"));
+  EXPECT_TRUE(engine.request(slow.size()).steering.constraint);
+}
+
 TEST_F(Http, ExpectContinueIsAnsweredBeforeTheBodyComes) {
   RawClient client(start({.body_bytes = 100}));
   client.send("POST /tokenize HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 15\r\n\r\n");
