@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from text_probe import ADDED_TOKENS, PATTERN, Probe, train_tokenizer, unpack_real_tokenizer
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = [path.read_text() for pattern in ("src/text/*", "tests/python/*.py") for path in sorted(ROOT.glob(pattern))]
+SOURCES = [path.read_text() for pattern in ("src/text/*.*", "tests/python/*.py") for path in sorted(ROOT.glob(pattern))]
 SCRIPTS = [
     "I'm sure they'RE at the HTTPServer's door; it'ſ 12345678 o'clock.\r\n\r\n\t  a;\n//b  \n",
     "Größere Übungen, déjà vu, İstanbul'da, ǅungla, Tiếng Việt, ﬁne Å Ω",

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) attention_split_kernel(AttentionArgs
     Partial& own = warp_partial(warp_index(), half * 8 + lane_index() / 4);
 #pragma unroll
     for (int eight = 0; eight < kHeadWidth / 8; ++eight) {
-      const float(&sums)[4] = softmax.outputs[eight];
+      const float (&sums)[4] = softmax.outputs[eight];
       reinterpret_cast<float2*>(own.outputs)[eight * 4 + lane_index() % 4] = {sums[half * 2], sums[half * 2 + 1]};
     }
     const float total = softmax.total(half);

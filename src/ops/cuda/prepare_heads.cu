@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
   Bf16* stored = args.projections + static_cast<size_t>(row) * args.layout.width() + head * kHeadWidth;
   HeadValues own;
-  float(&x)[4] = own.values;
+  float (&x)[4] = own.values;
 #pragma unroll
   for (int i = 0; i < 4; ++i) x[i] = to_float(stored[HeadValues::column(i)]);
   if (norm != nullptr) {
