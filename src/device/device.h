@@ -84,10 +84,14 @@ class MirroredArray {
   T* data() const { return remote_.data(); }
 
   // Both are queued: leave the host's side alone until the device has been waited for.
-  void upload(size_t first, size_t count) { device_.copy(data() + first, host() + first, count * sizeof(T)); }
-  void download(size_t first, size_t count) { device_.copy(host() + first, data() + first, count * sizeof(T)); }
+  void upload(size_t first, size_t count) { copy(data() + first, host() + first, count); }
+  void download(size_t first, size_t count) { copy(host() + first, data() + first, count); }
 
  private:
+  void copy(T* to, const T* from, size_t count) {
+    device_.copy(static_cast<void*>(to), static_cast<const void*>(from), count * sizeof(T));
+  }
+
   Device& device_;
   DeviceArray<T> remote_;
   Buffer staging_;

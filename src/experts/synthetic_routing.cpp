@@ -21,7 +21,8 @@ float gaussian(uint64_t bits, int index) {
     std::array<float, kQuantiles> table{};
     for (int place = 0; place < kQuantiles; ++place) {
       double value = 0;
-      for (double step = 4; step > 1e-6; step /= 2) {
+      for (int halvings = 0; halvings < 22; ++halvings) {
+        const double step = std::ldexp(4.0, -halvings);
         value += std::erfc(-value / std::numbers::sqrt2) / 2 < (place + 0.5) / kQuantiles ? step : -step;
       }
       table[place] = static_cast<float>(value);

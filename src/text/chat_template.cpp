@@ -181,7 +181,7 @@ void mark_cut(Json& messages) {
     throw InvalidInput("messages", "only an assistant's message without tool calls can be continued");
   }
   Json& last = messages.back();
-  const bool in_reasoning = last["content"] == "" && !last.value("reasoning_content", "").empty();
+  const bool in_reasoning = last["content"] == Json("") && !last.value("reasoning_content", "").empty();
   last[in_reasoning ? "reasoning_content" : "content"].get_ref<std::string&>() += kCut;
 }
 

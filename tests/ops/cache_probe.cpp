@@ -9,9 +9,10 @@
 
 #include "ops/cache_codes.h"
 
-int main(int argc, char** argv) {
-  using namespace sluice;
-  const std::string_view name = argc == 2 ? argv[1] : "";
+namespace sluice {
+namespace {
+
+int store_planes(std::string_view name) {
   const auto* format = std::ranges::find(kCacheFormats, name, name_of);
   if (format == kCacheFormats.end()) return 2;
   std::vector<std::array<Bf16, kHeadWidth>> heads(kBlockTokens);
@@ -22,3 +23,8 @@ int main(int argc, char** argv) {
   }
   return 0;
 }
+
+}  // namespace
+}  // namespace sluice
+
+int main(int argc, char** argv) { return sluice::store_planes(argc == 2 ? argv[1] : ""); }
