@@ -59,7 +59,7 @@ def metrics_of(server):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_keys_come_from_flags_and_a_file_as_people_save_it(serve, tmp_path, monkeypatch, encoding):
-    (tmp_path / "keys").write_bytes("first-key\r\n\r\n# Zoë's\r\n  second-key \r\nthird-key".encode(encoding))
+    (tmp_path / "keys").write_bytes("first-key\r\n\r\n# Zoë's\r  second-key \r\nthird-key".encode(encoding))
     (tmp_path / "link").symlink_to("keys")
     monkeypatch.setenv("SLUICE_API_KEY", "overridden-key")
     flags = ["--api-key-file", tmp_path / "link", "--api-key", "fourth-key", "--api-key", "fifth-key"]
