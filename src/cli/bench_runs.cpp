@@ -229,10 +229,10 @@ int BenchRuns::agent_window(int history_tokens) {
 
 std::vector<AgentTurn> BenchRuns::agents(int history_tokens) {
   const Conversation main = converse(agent_window(history_tokens));
-  std::array<Conversation, kSubAgents> helpers;
-  for (Conversation& helper : helpers) {
-    helper = converse(agent_window(0));
-    std::copy_n(helpers[0].tokens.begin(), &helper == helpers.data() ? 0 : kPreambleTokens, helper.tokens.begin());
+  std::array<Conversation, kSubAgents> sub_agents;
+  for (Conversation& agent : sub_agents) agent = converse(agent_window(0));
+  for (Conversation& agent : std::span(sub_agents).subspan(1)) {
+    std::copy_n(sub_agents[0].tokens.begin(), kPreambleTokens, agent.tokens.begin());
   }
 
   std::vector<AgentTurn> turns;
@@ -247,7 +247,7 @@ std::vector<AgentTurn> BenchRuns::agents(int history_tokens) {
   };
   take_turns({&main, 1}, 0, history_tokens);
   take_turns({&main, 1}, 0, history_tokens + kTurnTokens);
-  for (int turn = 1; turn <= kSubAgentTurns; ++turn) take_turns(helpers, 1, kPreambleTokens + turn * kTurnTokens);
+  for (int turn = 1; turn <= kSubAgentTurns; ++turn) take_turns(sub_agents, 1, kPreambleTokens + turn * kTurnTokens);
   take_turns({&main, 1}, 0, history_tokens + 2 * kTurnTokens);
   take_turns({&main, 1}, 0, history_tokens + 3 * kTurnTokens);
   return turns;

@@ -10,6 +10,7 @@
 #include "cli/stop_signal.h"
 #include "engine/comparison.h"
 #include "text/tokenizer.h"
+#include "text/utf8.h"
 
 namespace sluice {
 namespace {
@@ -51,9 +52,7 @@ std::vector<TokenId> tokens_of(const Checkpoint& checkpoint, std::string_view te
 }
 
 void compare(const CheckArguments& arguments) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::string text = read_text_file(arguments.text_file);
-  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  const std::string text(without_bom(read_text_file(arguments.text_file)));
   const auto reference = open_checkpoint(arguments.model);
   const auto other = open_checkpoint(arguments.other);
   const std::vector<TokenId> tokens = tokens_of(*reference, text, arguments.max_tokens);

@@ -47,8 +47,6 @@ class Directory {
   // Starts with every layer equally spread. Device slots that will hold copies of the host's experts start free.
   Directory(const ExpertLayout& layout, const ExpertTiers& tiers);
 
-  bool uses_disk() const { return uses_disk_; }
-  bool has_free_device_slot() const { return !free_device_.empty(); }
   ExpertPlace& operator[](ExpertId expert) { return places_[expert]; }
   const ExpertPlace& operator[](ExpertId expert) const { return places_[expert]; }
 

@@ -120,7 +120,7 @@ void Mover::run() {
       if (!flights_.empty()) {
         land_oldest(lock);
       } else if (limit_) {
-        apply_limit(lock, *limit_);
+        apply_limit(*limit_);
       } else if (pass_rows_ > 0 || settled_) {
         shelves_.changed.wait(lock);
       } else if (!rebalance(lock)) {
@@ -215,7 +215,7 @@ void Mover::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
 }
 
 // The engine's thread is waiting and no step is running, so the lock may as well be kept.
-void Mover::apply_limit(Lock& /*lock*/, int count) {
+void Mover::apply_limit(int count) {
   shelves_.counters.displaced += std::max(shelves_.directory.device_slots() - count, 0);
   const std::vector<Move> moves = shelves_.directory.limit_device_slots(count);
   for (const Move& move : moves) {

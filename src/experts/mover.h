@@ -45,7 +45,7 @@ class Mover {
   bool stage(Lock& lock, ExpertId expert, bool guess);
   void land_oldest(Lock& lock);
   bool rebalance(Lock& lock);
-  void apply_limit(Lock& lock, int count);
+  void apply_limit(int count);
   void copy_in_pieces(std::span<const Move> moves, Lock& lock);
   void guess(int layer);
   void release(const Lock& lock);
