@@ -17,6 +17,10 @@ target_sources(sluice_ops PRIVATE
   cuda/sample.cu
   cuda/select_blocks.cu)
 
+# These hold their kernels once for each weight format, which would be most of the program.
+set_source_files_properties(cuda/gemm.cu cuda/hopper/gemm.cu cuda/linear_reply.cu cuda/picked_reply.cu
+                            PROPERTIES COMPILE_OPTIONS -Xfatbin=-compress-all)
+
 # Hopper's own instructions exist in sm_90a alone, so these are compiled apart and chosen when the GPU is known.
 if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)90")
   add_library(sluice_hopper OBJECT
