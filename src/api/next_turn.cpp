@@ -72,7 +72,7 @@ void TurnPreparer::serve() {
     lock.unlock();
     try {
       const std::string salt = turn.cache_salt();
-      generator_.prepare(std::move(turn).encode(chat_template_, tokenizer_), salt);
+      generator_.prepare(std::move(turn).encode(chat_template_, tokenizer_), salt, {});
     } catch (const std::exception&) {
       // The cause could quote the conversation. The client will be told it, if it does send this turn.
       log_info("prefix cache: the chat template refused a conversation's next turn, which is not prepared");

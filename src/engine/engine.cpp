@@ -82,9 +82,10 @@ void Engine::cancel(RequestId id) {
   wake_.notify_one();
 }
 
-void Engine::prepare(std::vector<TokenId> prompt, std::string cache_salt) {
+void Engine::prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) {
   if (std::ssize(prompt) >= window() || prompt.size() < kBlockTokens) return;
-  GenerationRequest request{.prompt = std::move(prompt), .cache_salt = std::move(cache_salt)};
+  GenerationRequest request{
+      .prompt = std::move(prompt), .cache_salt = std::move(cache_salt), .media = std::move(media)};
   check(request);
   recent_prompts_.note(request.prompt, request.cache_salt);
   request.prompt.resize(request.prompt.size() / kBlockTokens * kBlockTokens);

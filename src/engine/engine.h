@@ -24,10 +24,11 @@ class Engine final : public Generator {
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
-  void prepare(std::vector<TokenId> prompt, std::string cache_salt) override;
+  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) override;
   int window() const override { return model_->limits().window; }
   int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
+  std::optional<VisionInput> vision() const override { return std::nullopt; }
   std::string device() const override { return backend_->description(); }
   EngineStats stats() const override;
   std::optional<std::string> fault() const override;

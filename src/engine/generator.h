@@ -11,6 +11,7 @@
 
 #include "base/expert_counters.h"
 #include "base/forced_picks.h"
+#include "base/media_segment.h"
 #include "base/numeric.h"
 #include "base/token_constraint.h"
 
@@ -55,6 +56,7 @@ struct GenerationRequest {
   int priority = 0;                                 // the lower runs first, and may pause the higher
   std::string cache_salt;                           // only requests with the same one share cached pages
   std::shared_ptr<const ForcedPicks> forced_picks;  // only for an engine that was started to take them
+  std::vector<PlacedMedia> media;                   // in the prompt's order; needs Generator::vision()
 };
 
 // Log-probabilities are the model's own, before steering, temperature and filters. The likeliest token has rank 1.
@@ -113,12 +115,14 @@ class Generator {
   // Does nothing if the request has ended.
   virtual void cancel(RequestId id) = 0;
   // Caches the start of a prompt that is likely to come, if there is ever time when no request is running.
-  virtual void prepare(std::vector<TokenId> prompt, std::string cache_salt) = 0;
+  virtual void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) = 0;
 
   virtual int window() const = 0;  // the most tokens in a prompt and its reply together
   // How many requests of `tokens` tokens, reply included, can run at once with none made to wait.
   virtual int concurrency(int tokens) const = 0;
   virtual int vocabulary() const = 0;
+  // Empty if the checkpoint has no vision tower, or it was not loaded.
+  virtual std::optional<VisionInput> vision() const = 0;
   virtual std::string device() const = 0;  // for people
   virtual EngineStats stats() const = 0;
   // Set once the device has failed; from then on every request ends with this error.

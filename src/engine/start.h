@@ -28,6 +28,7 @@ struct EngineOptions {
   std::optional<uint64_t> host_memory;
   std::optional<std::string> cache_dir;  // where pages outlive the process
   uint64_t cache_dir_bytes = 64 * kGiB;
+  bool vision = true;  // otherwise the tower is not loaded
 
   // For benchmarks.
   std::optional<int> gpu_expert_percent;

@@ -21,12 +21,13 @@ class ScriptedGenerator final : public Generator {
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
-  void prepare(std::vector<TokenId> prompt, std::string cache_salt) override {
+  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> /*media*/) override {
     if (on_prepare) on_prepare(prompt, cache_salt);
   }
   int window() const override { return window_tokens; }
   int concurrency(int /*tokens*/) const override { return 1; }
   int vocabulary() const override { return kVocabulary; }
+  std::optional<VisionInput> vision() const override { return vision_input; }
   std::string device() const override { return "a script"; }
   EngineStats stats() const override { return {}; }
   std::optional<std::string> fault() const override;
@@ -43,6 +44,7 @@ class ScriptedGenerator final : public Generator {
   // Runs at the start of each submit(), on the caller's thread. Set it before any request.
   std::function<void(const GenerationRequest&)> before_submit;
   int window_tokens = kWindow;  // likewise
+  std::optional<VisionInput> vision_input;
   std::function<void(const std::vector<TokenId>& prompt, const std::string& cache_salt)> on_prepare;
 
  private:
