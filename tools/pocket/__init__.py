@@ -1,0 +1,1 @@
+"""The recipe that makes the pocket model, and its held-out evaluation."""
