@@ -24,10 +24,23 @@ function(sluice_system_library name archive)
   add_library(deps::${name} STATIC IMPORTED)
   set_target_properties(deps::${name} PROPERTIES IMPORTED_LOCATION ${SLUICE_${name}_ARCHIVE})
 endfunction()
+sluice_system_library(gif libgif.a)
+sluice_system_library(jpeg libjpeg.a)
+sluice_system_library(png libpng.a)
 sluice_system_library(sodium libsodium.a)
 sluice_system_library(utf8proc libutf8proc.a)
+sluice_system_library(webp libwebp.a)
+sluice_system_library(webpdemux libwebpdemux.a)
 sluice_system_library(xxhash libxxhash.a)
 sluice_system_library(zlib libz.a)
+target_link_libraries(deps::png INTERFACE deps::zlib)
+target_link_libraries(deps::webpdemux INTERFACE deps::webp)
+
+# libcurl brings some thirty libraries with it, so only its header is used here, and it is loaded when it is needed.
+find_path(SLUICE_CURL_HEADERS curl/curl.h REQUIRED)
+add_library(deps::curl INTERFACE IMPORTED)
+target_include_directories(deps::curl INTERFACE ${SLUICE_CURL_HEADERS})
+target_link_libraries(deps::curl INTERFACE ${CMAKE_DL_LIBS})
 
 # These come only as shared libraries. Programs link to a copy in lib/ and find it relative to themselves, so bin/ and
 # lib/ can be moved together.

@@ -1,9 +1,10 @@
 sluice_layer(api
   SOURCES answer.cpp errors.cpp field.cpp fragments.cpp generation.cpp history.cpp ids.cpp jobs.cpp metrics.cpp
+          media_counts.cpp media_parts.cpp media_prompt.cpp
           next_turn.cpp reply_options.cpp schema_types.cpp steering_fields.cpp
           chat.cpp chat_message.cpp completions.cpp lookups.cpp openai_conversation.cpp openai_format.cpp
           openai_request.cpp openai_rules.cpp openai_thinking.cpp unsupported.cpp
           anthropic_format.cpp anthropic_history.cpp anthropic_routes.cpp anthropic_tools.cpp reply_blocks.cpp
           responses_format.cpp responses_history.cpp responses_routes.cpp responses_tools.cpp turns.cpp
-  USES base checkpoint text engine
+  USES base checkpoint media text engine
   PUBLIC deps::json)

@@ -8,6 +8,7 @@
 #include "api/carried_reasoning.h"
 #include "api/errors.h"
 #include "api/history.h"
+#include "api/media_parts.h"
 #include "api/turns.h"
 
 namespace sluice {
@@ -31,14 +32,17 @@ std::string_view type_of(const Field& block) {
   return block.is_string() ? "text" : std::string_view(block.object()["type"].string());
 }
 
+const std::string& text_in(const Field& block) { return block.is_string() ? block.string() : block["text"].string(); }
+
 class HistoryReader {
  public:
   explicit HistoryReader(AnthropicTools& tools) : tools_(tools) {}
 
   std::vector<Message> read(const Field& body) && {
-    std::string system;
-    for (const Field& block : blocks_of(body["system"]))
-      append_block(system, without_billing_header(block_text(block)));
+    Blocks system;
+    for (const Field& block : blocks_of(body["system"])) {
+      system.add(type_of(block) == "text" ? std::string(without_billing_header(text_in(block))) : read_block(block));
+    }
     turns_.add_message(Role::kSystem, std::move(system));
 
     const Field messages = body["messages"];
@@ -57,25 +61,26 @@ class HistoryReader {
     } else if (role == "assistant") {
       for (const Field& block : blocks_of(content)) read_assistant(block);
     } else if (role == "system") {
-      turns_.add_message(Role::kSystem, text_of(content));
+      turns_.add_message(Role::kSystem, read_blocks(content));
     } else {
       message["role"].reject("must be user, assistant or system, not " + in_quotes(role));
     }
   }
 
   void read_user(const Field& content) {
-    std::string text;
+    Blocks said;
     bool has_results = false;
     for (const Field& block : blocks_of(content)) {
       if (type_of(block) == "tool_result") {
         has_results = true;
-        turns_.add_result(block["tool_use_id"].string(),
-                          (block["is_error"].flag() ? "Error: " : "") + text_of(block["content"]));
+        Blocks result = read_blocks(block["content"]);
+        if (block["is_error"].flag()) result.prefix("Error: ");
+        turns_.add_result(block["tool_use_id"].string(), std::move(result));
       } else {
-        append_block(text, block_text(block));
+        said.add(read_block(block));
       }
     }
-    if (!text.empty() || !has_results) turns_.add_message(Role::kUser, std::move(text));
+    if (!said.empty() || !has_results) turns_.add_message(Role::kUser, std::move(said));
   }
 
   void read_assistant(const Field& block) {
@@ -89,41 +94,41 @@ class HistoryReader {
                        .name = block["name"].name(),
                        .arguments_json = input ? input.object_text() : "{}"});
     } else if (type != "redacted_thinking") {
-      turns_.add_reply_text(block_text(block));
+      turns_.add_reply_content(read_block(block));
     }
   }
 
-  std::string text_of(const Field& content) {
-    std::string text;
-    for (const Field& block : blocks_of(content)) append_block(text, block_text(block));
-    return text;
+  Blocks read_blocks(const Field& content) {
+    Blocks blocks;
+    for (const Field& block : blocks_of(content)) blocks.add(read_block(block));
+    return blocks;
   }
 
-  std::string block_text(const Field& block) {
+  Blocks read_block(const Field& block) {
     const std::string_view type = type_of(block);
-    if (type == "text") return block.is_string() ? block.string() : block["text"].string();
-    if (type == "document") return document_text(block);
-    if (type == "search_result") return titled({block["title"], block["source"]}, text_of(block["content"]));
+    if (type == "text") return text_in(block);
+    if (type == "document") return read_document(block);
+    if (type == "search_result") return titled({block["title"], block["source"]}, read_blocks(block["content"]));
     if (type == "tool_reference") return tools_.load(block["tool_name"].string());
     if (type == "tool_addition") return tools_.add(block["tool"]);
     if (type == "tool_removal") return AnthropicTools::remove(block["tool"]);
-    return note_for_unusable(type).text;
+    return read_anthropic_media(block).value_or(note_for_unusable(type));
   }
 
-  std::string document_text(const Field& block) {
+  Blocks read_document(const Field& block) {
     const Field source = block["source"];
     const std::string_view type = source["type"].string_or_empty();
-    std::string text = note_for_unusable("document").text;
-    if (type == "text") text = source["data"].string();
-    if (type == "content") text = text_of(source["content"]);
-    return titled({block["title"], block["context"]}, text);
+    Blocks body = note_for_unusable("document");
+    if (type == "text") body = source["data"].string();
+    if (type == "content") body = read_blocks(source["content"]);
+    return titled({block["title"], block["context"]}, std::move(body));
   }
 
-  static std::string titled(std::initializer_list<Field> headings, std::string_view body) {
-    std::string text;
-    for (const Field& heading : headings) append_block(text, heading.string_or_empty());
-    append_block(text, body);
-    return text;
+  static Blocks titled(std::initializer_list<Field> headings, Blocks body) {
+    Blocks blocks;
+    for (const Field& heading : headings) blocks.add(std::string(heading.string_or_empty()));
+    blocks.add(std::move(body));
+    return blocks;
   }
 
   AnthropicTools& tools_;

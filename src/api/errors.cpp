@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "api/wire.h"
+#include "media/media_cache.h"
 #include "text/utf8.h"
 
 namespace sluice {
@@ -25,6 +26,7 @@ ApiError to_api_error(const std::exception& error) {
     if (message.find(invalid->field()) == std::string::npos) message = invalid->field() + ": " + message;
     return {400, message, "invalid_value", invalid->field()};
   }
+  if (dynamic_cast<const MediaMemoryFull*>(&error) != nullptr) return {429, error.what(), "media_memory_full"};
   return {500, error.what()};
 }
 

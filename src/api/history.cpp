@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "api/errors.h"
+#include "api/open_calls.h"
 #include "text/scan.h"
 
 namespace sluice {
@@ -16,9 +17,17 @@ namespace {
 // Only a message that is being continued may leave its reasoning open.
 void part_reasoning(Message& message, bool may_be_open) {
   message.reasoning.emplace();
-  const std::string whole = message.text();
-  const std::string_view text = without_leading_space(whole);
-  if (text.starts_with(kMarkerFrame.close)) message.content = {{std::string(text.substr(kMarkerFrame.close.size()))}};
+  std::vector<ContentPart>& content = message.content;
+  const auto first_medium =
+      std::ranges::find_if(content, [](const ContentPart& part) { return part.media != nullptr; });
+  std::string lead;
+  for (const ContentPart& part : std::span(content.begin(), first_medium)) lead += part.text;
+  const auto keep = [&](std::string_view rest) {
+    content.insert(content.erase(content.begin(), first_medium), ContentPart{std::string(rest)});
+  };
+
+  const std::string_view text = without_leading_space(lead);
+  if (text.starts_with(kMarkerFrame.close)) return keep(text.substr(kMarkerFrame.close.size()));
   for (const ReasoningFrame& frame : {kMarkerFrame, kHostedFrame, ReasoningFrame{"<think>", "</think>"}}) {
     if (!text.starts_with(frame.open)) continue;
     const std::string_view rest = text.substr(frame.open.size());
@@ -27,20 +36,15 @@ void part_reasoning(Message& message, bool may_be_open) {
       continue;
     }
     message.reasoning = rest.substr(0, close);
-    message.content = {{close == std::string_view::npos ? "" : std::string(rest.substr(close + frame.close.size()))}};
-    return;
+    return keep(close == std::string_view::npos ? "" : rest.substr(close + frame.close.size()));
   }
 }
 
 void order_results(const std::vector<ToolCall>& calls, std::span<Message> results) {
-  std::multimap<std::string_view, size_t> unanswered;
-  for (size_t call = 0; call < calls.size(); ++call) unanswered.emplace(calls[call].id, call);
+  OpenCalls open(calls);
   std::multimap<size_t, Message> ordered;
   for (Message& result : results) {
-    size_t place = calls.size();
-    if (const auto [match, past] = unanswered.equal_range(result.tool_call_id); match != past) {
-      place = unanswered.extract(match).mapped();
-    }
+    const size_t place = open.answer(result.tool_call_id).value_or(calls.size());
     ordered.emplace(place, std::move(result));
   }
   std::ranges::transform(ordered, results.begin(), [](auto& entry) { return std::move(entry.second); });

@@ -25,17 +25,20 @@ std::vector<TokenId> stop_tokens(const ReplyOptions& options, const ServedModel&
   return tokens;
 }
 
+void check_window(int64_t prompt_tokens, const ReplyOptions& options, const ServedModel& model,
+                  const std::string& field) {
+  const int window = model.generator.window();
+  if (prompt_tokens + (options.max_tokens > 0 ? 1 : 0) > window) throw ContextOverflow(prompt_tokens, window, field);
+}
+
 GenerationRequest make_request(std::vector<TokenId> prompt, const ReplyOptions& options, const ServedModel& model,
                                const std::string& field) {
   if (prompt.empty()) throw InvalidInput(field, field + " must not be empty");
   if (const auto kept = options.kept_prompt_tokens; kept && *kept < std::ssize(prompt)) {
     prompt.erase(prompt.begin(), prompt.end() - *kept);
   }
-  const int window = model.generator.window();
-  if (std::ssize(prompt) + (options.max_tokens > 0 ? 1 : 0) > window) {
-    throw ContextOverflow(std::ssize(prompt), window, field);
-  }
-  const int room = window - static_cast<int>(prompt.size());
+  check_window(std::ssize(prompt), options, model, field);
+  const int room = model.generator.window() - static_cast<int>(prompt.size());
   GenerationRequest request{.prompt = std::move(prompt),
                             .sampling = options.sampling,
                             .max_tokens = std::min(options.max_tokens, room),
@@ -84,10 +87,36 @@ void apply_defaults(const ChatDefaults& defaults, Conversation& conversation) {
   conversation.variables_json = to_text(variables);
 }
 
-std::vector<TokenId> settle_and_encode(Conversation& conversation, const ServedModel& model) {
+// Without a tower, each medium's note takes its place, so that an agent which sends a screenshot can go on.
+void hide_media(Conversation& conversation) {
+  for (Message& message : conversation.messages) {
+    for (ContentPart& part : message.content) part.media.reset();
+  }
+}
+
+struct ReadPrompt {
+  MediaPrompt prompt;
+  std::vector<MediaItem> media;
+};
+
+ReadPrompt settle_and_encode(Conversation& conversation, const ServedModel& model, const std::string& cache_salt) {
   apply_defaults(model.chat_defaults, conversation);
+  if (!model.media) hide_media(conversation);
   settle_history(conversation);
-  return model.chat_template.encode(conversation, model.tokenizer);
+  const ChatPrompt prompt = model.chat_template.encode(conversation, model.tokenizer);
+  std::vector<MediaItem> media(prompt.media.size());
+  for (size_t index = 0; index < media.size(); ++index) media[index].source = prompt.media[index].source;
+  if (!media.empty()) model.media->inspect(media, cache_salt);
+  return {{prompt, media, model.generator.vision().value_or(VisionInput{}), model.tokenizer}, std::move(media)};
+}
+
+void check_media_fit(const MediaPrompt& prompt, const ReplyOptions& options, const ServedModel& model,
+                     const std::string& field) {
+  if (options.kept_prompt_tokens.value_or(prompt.size()) < prompt.size()) {
+    throw InvalidInput("truncate_prompt_tokens",
+                       "truncate_prompt_tokens cannot cut a prompt that has images or videos");
+  }
+  check_window(prompt.size(), options, model, field);
 }
 
 }  // namespace
@@ -100,21 +129,24 @@ ContextOverflow::ContextOverflow(int64_t prompt_tokens, int window, const std::s
                "context_length_exceeded", field),
       prompt_tokens_(prompt_tokens) {}
 
-std::vector<TokenId> chat_prompt(Conversation conversation, const ServedModel& model) {
-  return settle_and_encode(conversation, model);
+MediaPrompt chat_prompt(Conversation conversation, const ServedModel& model) {
+  return settle_and_encode(conversation, model, "").prompt;
 }
 
 std::vector<Job> chat_jobs(Conversation conversation, const ReplyOptions& options, const ServedModel& model,
                            const std::string& field) {
   check_queue(model);
-  std::vector<TokenId> prompt = settle_and_encode(conversation, model);
+  auto [prompt, media] = settle_and_encode(conversation, model, options.cache_salt);
+  if (!media.empty()) check_media_fit(prompt, options, model, field);
   std::optional<ReplyStart> resumed;
   if (conversation.continue_final_message) {
     resumed = conversation.messages.back().text().empty() ? ReplyStart::kReasoning : ReplyStart::kContent;
   }
-  Job job = chat_job(std::move(prompt), conversation.tools, options, model, field, resumed);
+  Job job = chat_job(prompt.tokens(), conversation.tools, options, model, field, resumed);
+  if (!media.empty()) model.media->decode(media);  // last, when nothing else can refuse the request
+  job.request.media = prompt.placed();
   if (options.choices == 1 && !resumed && !options.kept_prompt_tokens && !options.prompt_logprobs) {
-    job.next_turn.emplace(std::move(conversation), options.cache_salt);
+    job.next_turn.emplace(std::move(conversation), std::move(media), options.cache_salt);
   }
   return with_choices(std::move(job), options.choices);
 }

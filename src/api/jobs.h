@@ -9,6 +9,7 @@
 
 #include "api/errors.h"
 #include "api/generation.h"
+#include "api/media_prompt.h"
 #include "api/reply_options.h"
 #include "text/conversation.h"
 
@@ -26,8 +27,9 @@ class ContextOverflow : public ApiError {
   int64_t prompt_tokens_;
 };
 
-// What the model would read, with the server's defaults applied. Its size is the count of input tokens.
-std::vector<TokenId> chat_prompt(Conversation conversation, const ServedModel& model);
+// What the model would read, with the server's defaults applied. Its size is the count of input tokens. No image or
+// video is decoded.
+MediaPrompt chat_prompt(Conversation conversation, const ServedModel& model);
 
 // Each gives one job for each choice, and throws ContextOverflow or InvalidInput for `field`, the prompt's place in the
 // request. With ToolChoice::kNone, the caller leaves the tools out of the conversation.

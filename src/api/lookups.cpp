@@ -7,6 +7,17 @@
 #include "api/wire.h"
 
 namespace sluice {
+namespace {
+
+// A few small files can stand for millions of tokens.
+std::vector<TokenId> chat_tokens(const Field& body, const ServedModel& model) {
+  const MediaPrompt prompt = chat_prompt(read_conversation(body), model);
+  const int window = model.generator.window();
+  if (prompt.placeholders() > window) throw ContextOverflow(prompt.size(), window, "messages");
+  return prompt.tokens();
+}
+
+}  // namespace
 
 std::unique_ptr<Answer> list_models(const ApiRequest& request) {
   const ServedModel& model = request.model;
@@ -23,7 +34,7 @@ std::unique_ptr<Answer> tokenize(const ApiRequest& request) {
   const Field body = read_body(request.body, model);
   if (body["messages"] && body["prompt"]) body["prompt"].reject("cannot be sent together with messages");
   const std::vector<TokenId> tokens =
-      body["messages"] ? chat_prompt(read_conversation(body), model) : model.tokenizer.encode(body["prompt"].string());
+      body["messages"] ? chat_tokens(body, model) : model.tokenizer.encode(body["prompt"].string());
   Json reply = {{"count", tokens.size()}, {"max_model_len", model.generator.window()}, {"tokens", tokens}};
   if (body["return_token_strs"].flag()) {
     Json& texts = reply["token_strs"] = Json::array();

@@ -14,8 +14,8 @@ constexpr size_t kMostTurns = 8;
 
 }  // namespace
 
-NextTurn::NextTurn(Conversation conversation, std::string cache_salt)
-    : conversation_(std::move(conversation)), cache_salt_(std::move(cache_salt)) {
+NextTurn::NextTurn(Conversation conversation, std::vector<MediaItem> media, std::string cache_salt)
+    : conversation_(std::move(conversation)), media_(std::move(media)), cache_salt_(std::move(cache_salt)) {
   conversation_.messages.push_back({.role = Role::kAssistant, .content = {{}}, .reasoning = ""});
 }
 
@@ -30,17 +30,20 @@ void NextTurn::add(std::span<const ReplyEvent> events) {
 }
 
 // A template may render a reply differently once something follows it. So something does, and is then cut off.
-std::vector<TokenId> NextTurn::encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer) && {
+MediaPrompt NextTurn::encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer,
+                             const VisionInput& vision) && {
   const bool called = !conversation_.messages.back().tool_calls.empty();
   conversation_.messages.push_back({.role = called ? Role::kTool : Role::kUser, .content = {{"."}}});
   conversation_.add_generation_prompt = false;
   settle_history(conversation_);
-  std::vector<TokenId> tokens = chat_template.encode(conversation_, tokenizer);
+  ChatPrompt prompt = chat_template.encode(conversation_, tokenizer);
+  std::vector<TokenId>& tokens = prompt.tokens;
   const std::optional<TokenId> end_of_turn = tokenizer.find(marker::kEndOfTurn);
   auto end = std::find(tokens.rbegin(), tokens.rend(), end_of_turn);
   if (end != tokens.rend()) end = std::find(std::next(end), tokens.rend(), end_of_turn);
   tokens.erase(end.base(), tokens.end());
-  return tokens;
+  std::erase_if(prompt.media, [&tokens](const ChatPrompt::Slot& slot) { return slot.at >= tokens.size(); });
+  return {prompt, media_, vision, tokenizer};
 }
 
 TurnPreparer::TurnPreparer(const ChatTemplate& chat_template, const Tokenizer& tokenizer, Generator& generator)
@@ -72,7 +75,9 @@ void TurnPreparer::serve() {
     lock.unlock();
     try {
       const std::string salt = turn.cache_salt();
-      generator_.prepare(std::move(turn).encode(chat_template_, tokenizer_), salt, {});
+      const MediaPrompt prompt =
+          std::move(turn).encode(chat_template_, tokenizer_, generator_.vision().value_or(VisionInput{}));
+      generator_.prepare(prompt.tokens(), salt, prompt.placed());
     } catch (const std::exception&) {
       // The cause could quote the conversation. The client will be told it, if it does send this turn.
       log_info("prefix cache: the chat template refused a conversation's next turn, which is not prepared");

@@ -10,6 +10,7 @@
 #include <string>
 #include <thread>
 
+#include "api/media_prompt.h"
 #include "engine/generator.h"
 #include "text/chat_template.h"
 #include "text/reply_event.h"
@@ -19,15 +20,16 @@ namespace sluice {
 // A conversation, gaining its reply as a client would send it back.
 class NextTurn {
  public:
-  NextTurn(Conversation conversation, std::string cache_salt);
+  NextTurn(Conversation conversation, std::vector<MediaItem> media, std::string cache_salt);
 
   void add(std::span<const ReplyEvent> events);
   // Up to the end of the reply.
-  std::vector<TokenId> encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer) &&;
+  MediaPrompt encode(const ChatTemplate& chat_template, const Tokenizer& tokenizer, const VisionInput& vision) &&;
   const std::string& cache_salt() const { return cache_salt_; }
 
  private:
   Conversation conversation_;
+  std::vector<MediaItem> media_;  // decoded
   std::string cache_salt_;
   std::string called_tool_;
 };

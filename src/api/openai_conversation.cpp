@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <array>
-#include <map>
 #include <string_view>
 #include <utility>
 
 #include "api/errors.h"
 #include "api/history.h"
+#include "api/media_parts.h"
+#include "api/open_calls.h"
 #include "api/openai_thinking.h"
 #include "api/schema_types.h"
 #include "api/unsupported.h"
@@ -36,11 +37,7 @@ ContentPart read_part(const Field& part) {
   const std::string& type = part.object()["type"].string();
   if (type == "text" || type == "input_text" || type == "output_text") return {part["text"].string()};
   if (type == "refusal") return {part["refusal"].string()};
-  if (type == "image_url" || type == "video_url") {
-    const Field source = part[type];
-    (source.is_string() ? source : source["url"]).string();  // only checks
-  }
-  return note_for_unusable(type);
+  return read_openai_media(part).value_or(note_for_unusable(type));
 }
 
 std::vector<ContentPart> read_content(const Field& content) {
@@ -108,18 +105,15 @@ Message read_message(const Field& field) {
 
 // Checks that the results which follow message `caller` answer all its calls, and returns the index after them.
 size_t check_results(const std::vector<Message>& messages, size_t caller, const Field& source) {
-  const std::vector<ToolCall>& calls = messages[caller].tool_calls;
-  std::multimap<std::string_view, size_t> unanswered;
-  for (size_t call = 0; call < calls.size(); ++call) unanswered.emplace(calls[call].id, call);
-
+  OpenCalls open(messages[caller].tool_calls);
   size_t next = caller + 1;
   for (; next < messages.size() && messages[next].role == Role::kTool; ++next) {
-    const auto [match, past] = unanswered.equal_range(messages[next].tool_call_id);
-    if (match == past) source.item(next)["tool_call_id"].reject("matches no unanswered call of the turn before it");
-    unanswered.erase(match);
+    if (!open.answer(messages[next].tool_call_id)) {
+      source.item(next)["tool_call_id"].reject("matches no unanswered call of the turn before it");
+    }
   }
-  if (next > caller + 1 && !unanswered.empty()) {
-    source.item(caller)["tool_calls"].item(unanswered.begin()->second).reject("has no result, though other calls do");
+  if (const std::optional<size_t> call = open.any(); call && next > caller + 1) {
+    source.item(caller)["tool_calls"].item(*call).reject("has no result, though other calls do");
   }
   return next;
 }

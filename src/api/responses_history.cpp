@@ -7,6 +7,7 @@
 #include "api/carried_reasoning.h"
 #include "api/errors.h"
 #include "api/history.h"
+#include "api/media_parts.h"
 #include "api/responses_tools.h"
 #include "api/turns.h"
 #include "api/wire.h"
@@ -14,19 +15,22 @@
 namespace sluice {
 namespace {
 
-std::string part_text(const Field& part) {
+ContentPart read_part(const Field& part) {
   const std::string& type = part.object()["type"].string();
-  if (type == "text" || type.ends_with("_text")) return part["text"].string();
-  return type == "refusal" ? part["refusal"].string() : note_for_unusable(type).text;
+  if (type == "text" || type.ends_with("_text")) return {part["text"].string()};
+  if (type == "refusal") return {part["refusal"].string()};
+  return read_openai_media(part).value_or(note_for_unusable(type));
 }
 
-std::string text_of(const Field& content) {
+Blocks read_content(const Field& content) {
   if (content.is_string()) return content.string();
   if (content && !content.is_list()) content.reject("must be a string or a list of parts");
-  std::string text;
-  for (const Field& part : content.items()) append_block(text, part_text(part));
-  return text;
+  Blocks blocks;
+  for (const Field& part : content.items()) blocks.add(read_part(part));
+  return blocks;
 }
+
+std::string text_of(const Field& content) { return Message{.content = read_content(content).parts()}.text(); }
 
 // The fullest form that the client kept.
 std::string reasoning_of(const Field& item) {
@@ -55,11 +59,11 @@ void read_message(const Field& item, Turns& turns) {
   const Field content = item["content"];
   if (!content && role != "assistant") content.reject("is required, and must be a string or a list of parts");
   if (role == "assistant") {
-    turns.add_reply_text(text_of(content));
+    turns.add_reply_content(read_content(content));
   } else if (role == "user") {
-    turns.add_message(Role::kUser, text_of(content));
+    turns.add_message(Role::kUser, read_content(content));
   } else if (role == "system" || role == "developer") {
-    turns.add_message(Role::kDeveloper, text_of(content));
+    turns.add_message(Role::kDeveloper, read_content(content));
   } else {
     item["role"].reject("must be system, developer, user or assistant, not " + in_quotes(role));
   }
@@ -77,12 +81,12 @@ void read_item(const Field& item, Turns& turns) {
   } else if (type == "custom_tool_call") {
     turns.add_call({item["call_id"].string(), qualified_name(item), custom_arguments(item["input"].string())});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    turns.add_result(std::string(item["call_id"].string_or_empty()), text_of(item["output"]));
+    turns.add_result(std::string(item["call_id"].string_or_empty()), read_content(item["output"]));
   } else if (type == "item_reference") {
     item.reject(
         "refers to a stored item, but this server stores nothing: set store to false, and send the item itself");
   } else if (type != "additional_tools") {
-    turns.add_message(Role::kDeveloper, note_for_unusable(type).text);
+    turns.add_message(Role::kDeveloper, note_for_unusable(type));
   }
 }
 

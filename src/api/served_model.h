@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -9,6 +10,7 @@
 #include "api/next_turn.h"
 #include "checkpoint/config.h"
 #include "engine/generator.h"
+#include "media/media_reader.h"
 #include "text/chat_template.h"
 #include "text/grammar/rule_compiler.h"
 #include "text/tokenizer.h"
@@ -34,6 +36,7 @@ struct ServedModel {
   int64_t created = 0;  // seconds since 1970
   ChatDefaults chat_defaults;
   int max_queued = kDefaultMaxQueued;  // replies that may wait, beyond those that the engine can run at once
+  std::unique_ptr<MediaReader> media;  // null if the engine has no vision tower
 
   mutable std::atomic<int> replies_in_progress = 0;
   mutable Metrics metrics;

@@ -1,7 +1,7 @@
 sluice_layer(cli
   SOURCES bench.cpp bench_limits.cpp bench_report.cpp bench_runs.cpp check.cpp convert.cpp engine_flags.cpp
     progress_bar.cpp serve.cpp serve_flags.cpp stop_signal.cpp synth.cpp
-  USES base checkpoint text experts engine api server
+  USES base net checkpoint media text experts engine api server
   PUBLIC deps::cli11)
 
 add_executable(sluice main.cpp)

@@ -15,6 +15,7 @@
 #include "cli/serve_flags.h"
 #include "cli/stop_signal.h"
 #include "engine/start.h"
+#include "net/http_client.h"
 #include "server/http_server.h"
 
 namespace sluice {
@@ -51,12 +52,21 @@ Tokenizer read_tokenizer(const Checkpoint& checkpoint, const ServeOptions& optio
   return tokenizer;
 }
 
-std::unique_ptr<Generator> load_weights(const Checkpoint& checkpoint, EngineOptions options,
+std::unique_ptr<Generator> load_weights(const Checkpoint& checkpoint, const ServeOptions& serving,
                                         const Tokenizer& tokenizer) {
   throw_if_stopped();
+  EngineOptions options = serving.engine;
+  options.vision = serving.media.most_images > 0 || serving.media.most_videos > 0;
   options.tokens_with_text = tokenizer.size();
   ProgressBar bar("loading weights");
   return start_engine(checkpoint, options, bar.callback());
+}
+
+std::unique_ptr<MediaReader> media_reader_for(const Generator& generator, const MediaOptions& options) {
+  const std::optional<VisionInput> vision = generator.vision();
+  if (vision) return std::make_unique<MediaReader>(options, *vision);
+  log_info("there is no vision tower, so an image or a video reaches the model as a note that it was left out");
+  return nullptr;
 }
 
 // The members are made in order, so whatever is wrong with the small files shows before the weights are read.
@@ -65,7 +75,7 @@ struct LoadedModel {
       : checkpoint(open_checkpoint(options.model)),
         chat_template(read_template(*checkpoint, options)),
         tokenizer(read_tokenizer(*checkpoint, options)),
-        generator(load_weights(*checkpoint, options.engine, tokenizer)),
+        generator(load_weights(*checkpoint, options, tokenizer)),
         served{.name = options.served_name.empty() ? checkpoint->name() : options.served_name,
                .tokenizer = tokenizer,
                .chat_template = chat_template,
@@ -73,7 +83,8 @@ struct LoadedModel {
                .defaults = checkpoint->generation_defaults(),
                .created = std::time(nullptr),
                .chat_defaults = chat_defaults_of(options),
-               .max_queued = options.max_queued} {}
+               .max_queued = options.max_queued,
+               .media = media_reader_for(*generator, options.media)} {}
 
   std::unique_ptr<Checkpoint> checkpoint;
   ChatTemplate chat_template;
@@ -107,6 +118,7 @@ void drain(Router& router, const HttpServer& server, std::chrono::seconds most) 
 
 void serve(const ServeOptions& options) {
   const std::optional<ApiKeys> keys = api_keys_of(options);
+  if (options.media.fetching.is_on()) load_http_client();
   catch_stop_signals();
   std::optional<LoadedModel> model;  // declared first, because it must outlive the server
   Router router(keys, Cors(options.allowed_origins));

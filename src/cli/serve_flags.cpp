@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <cstdlib>
+#include <map>
 #include <string_view>
 
+#include "api/media_counts.h"
 #include "api/openai_conversation.h"
 #include "base/error.h"
 #include "cli/engine_flags.h"
@@ -14,17 +16,17 @@ namespace {
 
 constexpr const char* kKeyVariable = "SLUICE_API_KEY";
 
-// vLLM's flag takes a JSON list, which this reads too.
-std::vector<std::string> split_origins(std::string_view list) {
-  std::vector<std::string> origins;
+// vLLM's flags take a JSON list, which this reads too.
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> entries;
   constexpr std::string_view kBetween = "\", ";
   if (list.starts_with('[') && list.ends_with(']')) list = list.substr(1, list.size() - 2);
   for (size_t start = list.find_first_not_of(kBetween); start != std::string_view::npos;) {
     const size_t end = list.find_first_of(kBetween, start);
-    origins.emplace_back(list.substr(start, end - start));
+    entries.emplace_back(list.substr(start, end - start));
     start = list.find_first_not_of(kBetween, end);
   }
-  return origins;
+  return entries;
 }
 
 std::string complaint_about_variables(const std::string& json) {
@@ -34,6 +36,59 @@ std::string complaint_about_variables(const std::string& json) {
   } catch (const Error& error) {
     return error.what();
   }
+}
+
+void add_count_flags(CLI::App& command, MediaOptions& options) {
+  const std::string flag = "--limit-mm-per-prompt";
+  const auto read = [flag, &options](const std::string& text) {
+    try {
+      read_media_counts(text, options);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(flag, error.what());
+    }
+  };
+  command
+      .add_option_function<std::string>(
+          flag, read,
+          fmt::format(
+              R"(The most in a request; 0 for both leaves out the vision tower (default: {{"image": {}, "video": {}}}))",
+              options.most_images, options.most_videos))
+      ->type_name("JSON");
+  // vLLM's other spelling. The empty group hides it from the help.
+  for (auto [kind, most] : {std::pair(".image", &options.most_images), std::pair(".video", &options.most_videos)}) {
+    command.add_option(flag + kind, *most)->transform(whole_number(0, kMostMediaOfAKind))->group("");
+  }
+}
+
+void add_media_flags(CLI::App& command, MediaOptions& options) {
+  add_count_flags(command, options);
+  static const std::map<std::string, ResizeRule> rules = {
+      {"aligned", ResizeRule::kAligned}, {"area", ResizeRule::kArea}, {"long-side", ResizeRule::kLongSide}};
+  command
+      .add_option_function<std::string>(
+          "--resize-rule", [&options](const std::string& name) { options.rule = rules.at(name); },
+          "How pictures are sized: aligned, long-side or area (default: aligned for M3.1, long-side for M3)")
+      ->check(CLI::IsMember(rules).description(""))
+      ->type_name("RULE");
+  command
+      .add_option(
+          "--media-memory", options.memory,
+          fmt::format("The most host memory for decoded images and videos (default: {})", format_bytes(options.memory)))
+      ->transform(byte_size())
+      ->type_name("SIZE");
+  command.add_flag("--fetch-media", options.fetching.public_hosts,
+                   "Fetch images and videos from http(s) URLs that have public addresses");
+  command
+      .add_option_function<std::vector<std::string>>(
+          "--allowed-media-domains",
+          [&options](const std::vector<std::string>& lists) {
+            for (const std::string& list : lists) {
+              for (const std::string& host : split_list(list)) options.fetching.allowed_hosts.push_back(host);
+            }
+          },
+          "Hosts to fetch media from, even at private addresses, parted by commas (default: none)")
+      ->allow_extra_args(false)
+      ->type_name("LIST");
 }
 
 }  // namespace
@@ -64,7 +119,7 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
       ->type_name("FILE");
   command
       .add_option_function<std::string>(
-          "--allowed-origins", [&options](const std::string& list) { options.allowed_origins = split_origins(list); },
+          "--allowed-origins", [&options](const std::string& list) { options.allowed_origins = split_list(list); },
           "Web pages that may call the server, parted by commas, or * (default: none)")
       ->check(not_empty)
       ->type_name("LIST");
@@ -93,6 +148,7 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
                   "low, medium, high, xhigh or max, for requests that name none (default: no effort is named)")
       ->check(CLI::IsMember(std::vector<std::string>(kEfforts.begin(), kEfforts.end())).description(""))
       ->type_name("EFFORT");
+  add_media_flags(command, options.media);
   add_engine_flags(command, options.engine);
 }
 

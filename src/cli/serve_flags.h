@@ -24,6 +24,7 @@ struct ServeOptions {
   std::optional<std::string> effort;
   int max_queued = kDefaultMaxQueued;
   int shutdown_seconds = 25;  // Kubernetes kills after 30
+  MediaOptions media;
   EngineOptions engine;
 };
 

@@ -20,9 +20,9 @@
 #include <boost/beast/http/string_body.hpp>
 
 #include "base/log.h"
+#include "base/quick_work_only.h"
 #include "server/exchange.h"
 #include "server/gzip.h"
-#include "text/grammar/known_grammars_only.h"
 
 namespace sluice {
 namespace {
@@ -163,14 +163,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (exchange.gzipped && !body.empty()) {
         body = co_await asio::co_spawn(shared_.preparing.of(body.size()), unpack(body, share), use_awaitable);
       }
+      SlowWork::Kind slow_work{};
       if (body.empty()) {
         answer = co_await prepare(exchange, body);
       } else {
-        answer = co_await asio::co_spawn(shared_.preparing.of(body.size()), prepare_unless_compiling(exchange, body),
+        answer = co_await asio::co_spawn(shared_.preparing.of(body.size()), prepare_if_quick(exchange, body, slow_work),
                                          use_awaitable);
       }
       if (!answer)
-        answer = co_await asio::co_spawn(shared_.preparing.compiling, prepare(exchange, body), use_awaitable);
+        answer = co_await asio::co_spawn(shared_.preparing.of(slow_work), prepare(exchange, body), use_awaitable);
     } catch (const boost::system::system_error&) {
       throw;
     } catch (const std::exception& error) {
@@ -225,11 +226,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   awaitable<std::unique_ptr<Answer>> prepare(const Exchange& exchange, std::string_view body) {
     co_return route(exchange, body);
   }
-  awaitable<std::unique_ptr<Answer>> prepare_unless_compiling(const Exchange& exchange, std::string_view body) {
+  awaitable<std::unique_ptr<Answer>> prepare_if_quick(const Exchange& exchange, std::string_view body,
+                                                      SlowWork::Kind& found) {
     try {
-      const KnownGrammarsOnly quick;
+      const QuickWorkOnly quick;
       co_return route(exchange, body);
-    } catch (const NewGrammar&) {
+    } catch (const SlowWork& work) {
+      found = work.kind();
       co_return nullptr;
     }
   }

@@ -12,6 +12,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/thread_pool.hpp>
 
+#include "base/quick_work_only.h"
 #include "server/body_budget.h"
 #include "server/limits.h"
 #include "server/router.h"
@@ -19,20 +20,22 @@
 namespace sluice {
 
 // Threads that parse and tokenize. Requests queue only behind others of their own size, and few of the largest, which
-// take the most memory, are prepared at once. One that turns out to need a new grammar starts again in a lane for
-// those.
+// take the most memory, are prepared at once. One that turns out to need a new grammar, or media that are slow to get,
+// starts again in a lane for those.
 struct PreparingLanes {
   boost::asio::thread_pool small{16};
   boost::asio::thread_pool medium{16};
   boost::asio::thread_pool large{2};
   boost::asio::thread_pool compiling{4};
+  boost::asio::thread_pool media{8};
 
   boost::asio::thread_pool& of(size_t body_bytes) {
     if (body_bytes <= kSmallBodyBytes) return small;
     return body_bytes <= kMediumBodyBytes ? medium : large;
   }
+  boost::asio::thread_pool& of(SlowWork::Kind work) { return work == SlowWork::Kind::kGrammar ? compiling : media; }
   void join() {
-    for (auto* lane : {&small, &medium, &large, &compiling}) lane->join();
+    for (auto* lane : {&small, &medium, &large, &compiling, &media}) lane->join();
   }
 };
 

@@ -5,7 +5,7 @@ sluice_layer(text
     grammar/alternatives.cpp grammar/characters.cpp grammar/compiled_grammar.cpp grammar/ebnf.cpp grammar/open_tags.cpp
     grammar/pattern.cpp grammar/reply_constraint.cpp grammar/reply_grammars.cpp grammar/reply_tokens.cpp
     grammar/rule_compiler.cpp grammar/scalars.cpp grammar/schema_grammar.cpp grammar/work_limit.cpp
-  USES base
+  USES base media
   PUBLIC deps::json
   PRIVATE deps::jinja deps::pcre2 deps::utf8proc deps::xgrammar)
 

@@ -6,6 +6,7 @@
 #include "text/chat_template.h"
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -19,9 +20,12 @@ namespace sluice {
 namespace {
 
 constexpr char kTag = '\xFF';
-// Two more such bytes are put into messages, to find their places in the result.
+// More such bytes are put into messages, to find their places in the result.
 constexpr char kDisguised = '\xFE';  // starts a system message that is passed off as a user's
 constexpr char kCut = '\xFD';        // ends a message that is to be continued
+constexpr char kMedium = '\xFC';     // is on each side of the number of an image or a video
+
+using Media = std::vector<std::shared_ptr<const MediaSource>>;
 
 std::string tag_markers(std::string_view text) {
   std::string tagged;
@@ -34,21 +38,48 @@ std::string tag_markers(std::string_view text) {
   return tagged;
 }
 
-struct Prompt {
+// The prompt up to an image or a video, or to its end.
+struct Passage {
   std::string text;
   std::vector<size_t> markers;  // the offsets of those that the template wrote, ascending
+  std::shared_ptr<const MediaSource> medium;
 };
 
-Prompt remove_tags(std::string_view tagged) {
-  Prompt prompt;
-  prompt.text.reserve(tagged.size());
+Passage remove_tags(std::string_view tagged) {
+  Passage passage;
+  passage.text.reserve(tagged.size());
   for (size_t tag = tagged.find(kTag); tag != std::string_view::npos; tag = tagged.find(kTag)) {
-    prompt.text += tagged.substr(0, tag);
-    prompt.markers.push_back(prompt.text.size());
+    passage.text += tagged.substr(0, tag);
+    passage.markers.push_back(passage.text.size());
     tagged.remove_prefix(tag + 1);
   }
-  prompt.text += tagged;
-  return prompt;
+  passage.text += tagged;
+  return passage;
+}
+
+std::vector<Passage> split_at_media(std::string_view tagged, const Media& media) {
+  std::vector<Passage> passages;
+  for (size_t start = tagged.find(kMedium); start != std::string_view::npos; start = tagged.find(kMedium)) {
+    passages.push_back(remove_tags(tagged.substr(0, start)));
+    tagged.remove_prefix(start + 1);
+    size_t number = media.size();
+    tagged.remove_prefix(std::from_chars(tagged.data(), tagged.data() + tagged.size(), number).ptr - tagged.data());
+    if (number >= media.size() || !tagged.starts_with(kMedium)) fail("it cuts through an image or a video");
+    tagged.remove_prefix(1);
+    passages.back().medium = media[number];
+  }
+  passages.push_back(remove_tags(tagged));
+  return passages;
+}
+
+std::vector<TokenId> encode_passage(const Passage& passage, const Tokenizer& tokenizer) {
+  return tokenizer.encode(passage.text, [&](TokenId id, size_t offset) {
+    const std::string_view token = tokenizer.bytes(id);
+    const auto next = std::ranges::lower_bound(passage.markers, offset);
+    // A client's text that ends in most of a token must not be completed by the start of the template's marker.
+    if (next != passage.markers.end() && *next < offset + token.size()) return *next == offset;
+    return std::ranges::find(marker::kControl, token) == marker::kControl.end();
+  });
 }
 
 std::string readable(const Error& error) { return repair_utf8(remove_tags(error.what()).text); }
@@ -93,11 +124,23 @@ Json to_json(const ToolCall& call, const std::string& field) {
   return json;
 }
 
+// Always a string, which every template takes. MiniMax's print a list of parts as just this, with a placeholder for
+// each number.
+std::string content_of(const Message& message, const std::string& field, Media& media) {
+  checked_text(message.text(), field);
+  std::string content;
+  for (const ContentPart& part : message.content) {
+    content += part.media ? kMedium + std::to_string(media.size()) + kMedium : part.text;
+    if (part.media) media.push_back(part.media);
+  }
+  return content;
+}
+
 // The shape that templates expect: a message of OpenAI's chat API, with the arguments of its calls parsed.
-Json to_json(const Message& message, const std::string& field) {
+Json to_json(const Message& message, const std::string& field, Media& media) {
   Json json = parse_object(message.extra_json, field);
   json["role"] = role_name(message.role);
-  json["content"] = checked_text(message.text(), field + ".content");
+  json["content"] = content_of(message, field + ".content", media);
   if (message.reasoning) json["reasoning_content"] = checked_text(*message.reasoning, field + ".reasoning_content");
   if (message.role == Role::kTool) json["tool_call_id"] = checked_text(message.tool_call_id, field + ".tool_call_id");
 
@@ -109,10 +152,10 @@ Json to_json(const Message& message, const std::string& field) {
   return json;
 }
 
-Json to_variables(const Conversation& conversation, const Json& defaults) {
+Json to_variables(const Conversation& conversation, const Json& defaults, Media& media) {
   Json messages = Json::array();
   for (const Message& message : conversation.messages) {
-    messages.push_back(to_json(message, fmt::format("messages[{}]", messages.size())));
+    messages.push_back(to_json(message, fmt::format("messages[{}]", messages.size()), media));
   }
   Json tools;  // none, not an empty list, as in transformers
   for (const Tool& tool : conversation.tools) {
@@ -146,7 +189,8 @@ bool shows_late_instructions(const JinjaTemplate& jinja, const Json& defaults) {
   const std::string late = "A late instruction.";
   const Conversation probe{.messages = {{.content = {{"Hi"}}}, {.role = Role::kSystem, .content = {{late}}}}};
   try {
-    return jinja.render(to_variables(probe, defaults)).find(late) != std::string::npos;
+    Media none;
+    return jinja.render(to_variables(probe, defaults, none)).find(late) != std::string::npos;
   } catch (const Error&) {
     return false;
   }
@@ -242,14 +286,16 @@ struct ChatTemplate::Impl {
         defaults(default_variables(config)),
         needs_disguises(!shows_late_instructions(jinja, defaults)) {}
 
-  Prompt render(const Conversation& conversation) const {
-    Json variables = to_variables(conversation, defaults);
+  std::vector<Passage> render(const Conversation& conversation) const {
+    Media media;
+    Json variables = to_variables(conversation, defaults, media);
     if (needs_disguises) disguise_late_instructions(variables["messages"]);
     if (conversation.continue_final_message) mark_cut(variables["messages"]);
     try {
       std::string text = without_disguises(jinja.render(variables));
-      return remove_tags(conversation.continue_final_message ? up_to_cut(std::move(text))
-                                                             : with_thinking_marker(std::move(text), conversation));
+      return split_at_media(conversation.continue_final_message ? up_to_cut(std::move(text))
+                                                                : with_thinking_marker(std::move(text), conversation),
+                            media);
     } catch (const Error& error) {
       throw InvalidInput("messages", fmt::format("the chat template cannot render this: {}", readable(error)));
     }
@@ -267,17 +313,23 @@ ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
 ChatTemplate& ChatTemplate::operator=(ChatTemplate&&) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
-std::string ChatTemplate::render(const Conversation& conversation) const { return impl_->render(conversation).text; }
+std::string ChatTemplate::render(const Conversation& conversation) const {
+  std::string text;
+  for (const Passage& passage : impl_->render(conversation)) {
+    text += passage.text;
+    if (passage.medium) text += passage.medium->view.kind == MediaKind::kImage ? marker::kImage : marker::kVideo;
+  }
+  return text;
+}
 
-std::vector<TokenId> ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
-  const Prompt prompt = impl_->render(conversation);
-  return tokenizer.encode(prompt.text, [&](TokenId id, size_t offset) {
-    const std::string_view token = tokenizer.bytes(id);
-    const auto next = std::ranges::lower_bound(prompt.markers, offset);
-    // A client's text that ends in most of a token must not be completed by the start of the template's marker.
-    if (next != prompt.markers.end() && *next < offset + token.size()) return *next == offset;
-    return std::ranges::find(marker::kControl, token) == marker::kControl.end();
-  });
+ChatPrompt ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
+  ChatPrompt prompt;
+  for (const Passage& passage : impl_->render(conversation)) {
+    const std::vector<TokenId> tokens = encode_passage(passage, tokenizer);
+    prompt.tokens.insert(prompt.tokens.end(), tokens.begin(), tokens.end());
+    if (passage.medium) prompt.media.push_back({prompt.tokens.size(), passage.medium});
+  }
+  return prompt;
 }
 
 }  // namespace sluice

@@ -11,6 +11,16 @@
 
 namespace sluice {
 
+struct ChatPrompt {
+  struct Slot {
+    size_t at = 0;  // the index of the token that follows it
+    std::shared_ptr<const MediaSource> source;
+  };
+
+  std::vector<TokenId> tokens;  // of all but the media
+  std::vector<Slot> media;      // those that the template showed, in order
+};
+
 // A checkpoint's Jinja chat template, rendered as transformers' apply_chat_template renders it. The one departure
 // is that a later system message which the template would drop or refuse becomes a developer turn, where it stands.
 // Every method may be called from any thread.
@@ -29,7 +39,7 @@ class ChatTemplate {
 
   // The tokens of render(), except that a turn or media marker that the conversation quotes stays plain text: only
   // one that is written out whole in the template, or in tokenizer_config.json, becomes its token.
-  std::vector<TokenId> encode(const Conversation& conversation, const Tokenizer& tokenizer) const;
+  ChatPrompt encode(const Conversation& conversation, const Tokenizer& tokenizer) const;
 
  private:
   struct Impl;

@@ -4,10 +4,13 @@
 // preserves the client's key order. All strings are UTF-8.
 
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "media/source.h"
 
 namespace sluice {
 
@@ -16,6 +19,8 @@ enum class Role { kRoot, kSystem, kDeveloper, kUser, kAssistant, kTool };
 
 struct ContentPart {
   std::string text;
+  // An image or a video. The model sees it in place of the text, which is for a model that cannot.
+  std::shared_ptr<const MediaSource> media;
 };
 
 struct ToolCall {

@@ -14,6 +14,10 @@ inline constexpr std::string_view kThinkClose = "</mm:think>";
 // Comes before every tag of a tool call.
 inline constexpr std::string_view kNamespace = "]<]minimax[>[";
 inline constexpr std::string_view kCallsOpen = "]<]minimax[>[<tool_call>";
+inline constexpr std::string_view kImage = "]<]image[>[";
+inline constexpr std::string_view kVideo = "]<]video[>[";
+inline constexpr std::string_view kStartOfImage = "]<]start of image[>[";
+inline constexpr std::string_view kEndOfImage = "]<]end of image[>[";
 
 // The markers of turns and media, which only the template may write. Other added tokens match in a client's text too,
 // so that a history has the tokens that the model wrote.
@@ -24,10 +28,10 @@ inline constexpr auto kControl = std::to_array<std::string_view>({
     "]!p~[",
     "]!d~[",
     "]<]vision pad[>[",
-    "]<]image[>[",
-    "]<]start of image[>[",
-    "]<]end of image[>[",
-    "]<]video[>[",
+    kImage,
+    kStartOfImage,
+    kEndOfImage,
+    kVideo,
     "]<]start of video[>[",
     "]<]end of video[>[",
     "]<]frame[>[",

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "api/served_model.h"
@@ -21,8 +22,9 @@ class ScriptedGenerator final : public Generator {
 
   RequestId submit(GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
-  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> /*media*/) override {
-    if (on_prepare) on_prepare(prompt, cache_salt);
+  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) override {
+    if (on_prepare)
+      on_prepare({.prompt = std::move(prompt), .cache_salt = std::move(cache_salt), .media = std::move(media)});
   }
   int window() const override { return window_tokens; }
   int concurrency(int /*tokens*/) const override { return 1; }
@@ -45,7 +47,7 @@ class ScriptedGenerator final : public Generator {
   std::function<void(const GenerationRequest&)> before_submit;
   int window_tokens = kWindow;  // likewise
   std::optional<VisionInput> vision_input;
-  std::function<void(const std::vector<TokenId>& prompt, const std::string& cache_salt)> on_prepare;
+  std::function<void(const GenerationRequest&)> on_prepare;
 
  private:
   struct Submitted {

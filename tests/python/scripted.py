@@ -38,7 +38,8 @@ class ScriptedServer:
 
     def __init__(self, bin_dir, folder, **settings):
         self._log = folder / "requests.jsonl"
-        command = [bin_dir / "scripted_server", json.dumps({"log": str(self._log), **settings})]
+        self.folder = folder
+        command = [bin_dir / "scripted_server", json.dumps({"log": str(self._log), "pixels": str(folder), **settings})]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self.url = self._process.stdout.readline().strip()
 

@@ -1,4 +1,4 @@
-"""What MiniMax's provider verifier asks of the chat route, where that needs neither the real model nor images.
+"""What MiniMax's provider verifier asks of the chat route, where that does not need the real model.
 
 Its refusals, nulls and gzip bodies are in test_server_requests.py, and forced calls in test_structured_output.py.
 chat_client.py checks the form of each stream.
@@ -9,9 +9,10 @@ import itertools
 import pytest
 
 from chat_client import CHAT, USER, made_calls, reply_to, result, streamed, tool, whole
+from media_client import image_part, plain_png
 from scripted import END, ScriptedServer, calls
 
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": None}}
+IMAGE = image_part(plain_png("red"), detail=None)
 TEXT = {"type": "text", "text": "Hi"}
 WINDOW = 600_000
 

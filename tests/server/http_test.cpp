@@ -7,6 +7,7 @@
 #include <semaphore>
 
 #include "api/scripted_model.h"
+#include "net/http_client.h"
 #include "server/http_server.h"
 #include "server/raw_client.h"
 
@@ -54,6 +55,19 @@ TEST_F(Http, HealthIsGoodOnlyWhileRequestsCanBeServed) {
   const std::string broken = ask(get_request("/health"));
   EXPECT_EQ(status_of(broken), 503);
   EXPECT_TRUE(holds(broken, "fell off the bus"));
+}
+
+TEST_F(Http, OurOwnClientSendsHeadersAndABody) {
+  start({}, ApiKeys("secret"));
+  HttpCall call{.url = server->url() + "/tokenize",
+                .body = std::string(kWhole),
+                .refusal = [](const auto&, const auto&) { return std::nullopt; }};  // so that no proxy is used
+  EXPECT_EQ(call_http(call, [](const HttpHead&, std::string_view) {}).status, 401);
+  call.headers = {"Authorization: Bearer secret"};
+  std::string body;
+  const HttpHead head = call_http(call, [&body](const HttpHead&, std::string_view piece) { body += piece; });
+  EXPECT_EQ(head.body_bytes, body.size());
+  EXPECT_TRUE(holds(body, R"("tokens":[65])"));
 }
 
 TEST_F(Http, OneConnectionCarriesManyRequestsEvenIfTheyOverlap) {

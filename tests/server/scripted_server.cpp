@@ -3,7 +3,8 @@
 //
 // Its argument is a JSON object: `api_key`, `chat_template` (the source), `window`, `max_queued`, `body_bytes`,
 // `ping_ms`, `loading` (it never becomes ready), `log`, a file that gains a line of JSON for each request, and
-// `prepared_log`, which gains one for each turn that is prepared.
+// `prepared_log`, which gains one for each turn that is prepared. With `media`, an object, the model has a tower: see
+// give_sight(). The pixels of each segment are then saved in the folder `pixels`, under its digest.
 //
 // Each line of input is the next request's reply, as a JSON object: its `text`, how many tokens come in a `step`, how
 // many of the prompt's were `cached`, and an `error` with which the engine then fails.
@@ -31,9 +32,41 @@ HttpLimits read_limits(const Json& settings) {
   return limits;
 }
 
+void give_sight(const Json& settings, ScriptedModel& model) {
+  model.engine.vision_input = {.image_token = *model.tokenizer.find(marker::kImage),
+                               .video_token = *model.tokenizer.find(marker::kVideo),
+                               .is_m31 = settings.value("is_m31", true)};
+  MediaOptions options;
+  options.memory = settings.value("memory", options.memory);
+  options.fetching = {.public_hosts = settings.value("public_hosts", false),
+                      .allowed_hosts = settings.value("allowed_hosts", std::vector<std::string>()),
+                      .time_limit = std::chrono::milliseconds(settings.value("fetch_ms", 60'000))};
+  model.served.media = std::make_unique<MediaReader>(options, *model.engine.vision_input);
+}
+
+Json describe(const std::vector<PlacedMedia>& media) {
+  Json list = Json::array();
+  for (const auto& [segment, starts] : media) {
+    list.push_back({{"shape", {segment->frames(), segment->height(), segment->width()}},
+                    {"starts", starts},
+                    {"digest", to_hex(segment->digest())},
+                    {"address", reinterpret_cast<uintptr_t>(segment.get())}});
+  }
+  return list;
+}
+
+void save_pixels(const std::vector<PlacedMedia>& media, const std::string& folder) {
+  for (const auto& [segment, starts] : media) {
+    std::ofstream(folder + '/' + to_hex(segment->digest()), std::ios::binary)
+        .write(reinterpret_cast<const char*>(segment->pixels().data()), std::ssize(segment->pixels()));
+  }
+}
+
 Json describe(const GenerationRequest& request, const Tokenizer& tokenizer) {
   return {{"prompt", tokenizer.decode(request.prompt)},
           {"prompt_tokens", request.prompt.size()},
+          {"media", describe(request.media)},
+          {"cache_salt", request.cache_salt},
           {"max_tokens", request.max_tokens},
           {"temperature", request.sampling.temperature},
           {"top_k", request.sampling.top_k},
@@ -57,12 +90,13 @@ void serve(const Json& settings) {
   std::counting_semaphore<> arrivals(0);
   std::ofstream prepared_log(settings.value("prepared_log", "/dev/null"));
   ScriptedModel model;
-  model.engine.on_prepare = [&](const std::vector<TokenId>& prompt, const std::string& salt) {
-    prepared_log << to_text({{"prompt", model.tokenizer.decode(prompt)}, {"cache_salt", salt}}) << '\n' << std::flush;
+  model.engine.on_prepare = [&](const GenerationRequest& turn) {
+    prepared_log << to_text(describe(turn, model.tokenizer)) << '\n' << std::flush;
   };
   model.engine.before_submit = [&arrivals](const GenerationRequest&) { arrivals.release(); };
   model.engine.window_tokens = settings.value("window", model.engine.window_tokens);
   model.served.max_queued = settings.value("max_queued", model.served.max_queued);
+  if (settings.contains("media")) give_sight(settings["media"], model);
   if (settings.contains("chat_template")) model.chat_template = ChatTemplate(settings.value("chat_template", ""));
 
   Router router(settings.contains("api_key") ? std::optional(settings.value("api_key", "")) : std::nullopt);
@@ -74,6 +108,7 @@ void serve(const Json& settings) {
   RequestId id = 0;
   for (std::string line; std::getline(std::cin, line); ++id) {
     if (!arrivals.try_acquire_for(kPatience)) throw Error("no request came");
+    if (settings.contains("pixels")) save_pixels(model.engine.request(id).media, settings["pixels"]);
     log << to_text(describe(model.engine.request(id), model.tokenizer)) << '\n' << std::flush;
     play(parse_json(line, "reply"), id, model);
   }

@@ -77,7 +77,7 @@ std::string render_refusal(const Conversation& conversation) {
 TEST(ChatTemplate, OnlyTheTemplateWritesTurnAndMediaMarkers) {
   const Tokenizer& tokenizer = small_tokenizer();
   const Conversation conversation{.messages = {{.content = {{"[e"}, {"~[]~b]]<]image[>[<filename>]<]minimax[>"}}}}};
-  const std::vector<TokenId> tokens = small_template().encode(conversation, tokenizer);
+  const std::vector<TokenId> tokens = small_template().encode(conversation, tokenizer).tokens;
 
   std::vector<std::string_view> added;
   for (const TokenId id : tokens) {

@@ -68,7 +68,7 @@ class Probe {
     if (method == "normalize") return to_nfc(argument.get<std::string>());
     if (method == "split") return split(argument["pattern"], argument["text"]);
     if (method == "render") return template_.value().render(to_conversation(argument));
-    if (method == "encode_chat") return template_.value().encode(to_conversation(argument), tokenizer_.value());
+    if (method == "encode_chat") return template_.value().encode(to_conversation(argument), tokenizer_.value()).tokens;
     if (method == "parse_reply") return parse_reply(argument);
     if (method == "constrain") return probe_constraint(tokenizer_.value(), argument);
     if (method != "load_template") fail("unknown method {}", method);

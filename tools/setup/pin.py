@@ -26,6 +26,7 @@ TEST_WHEELS = [
     "openai",
     "anthropic",
     "jsonschema",
+    "pillow",
     "prometheus-client",
     "pytest",
     "ruff",

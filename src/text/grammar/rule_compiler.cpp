@@ -11,7 +11,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "text/grammar/known_grammars_only.h"
+#include "base/quick_work_only.h"
 #include "text/grammar/reply_grammars.h"
 
 namespace sluice {
@@ -65,7 +65,7 @@ class RuleCompiler::Impl {
   // Requests that come together for one new grammar share its compiling.
   CompiledGrammar grammar(std::string key, const Compile& compile) {
     std::unique_lock lock(cache_mutex_);
-    if (KnownGrammarsOnly::in_force() && !places_.contains(key)) throw NewGrammar();
+    if (!places_.contains(key)) QuickWorkOnly::refuse(SlowWork::Kind::kGrammar);
     compiled_.wait(lock, [&] {
       return places_.contains(key) || (!compiling_.contains(key) && compiling_.size() < kMaxCompiling);
     });

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string_view>
+
+#include "media/exif.h"
+#include "media/picture.h"
+
+namespace sluice {
+
+struct ImageHeader {
+  PictureSize size;  // as stored
+  Orientation orientation;
+};
+
+// Both throw InvalidInput for a damaged file. libpng and libjpeg report that through a function that must not return;
+// ours throw, through their frames, which hold nothing that their own clean-up does not free.
+struct ImageFormat {
+  ImageHeader (*read_header)(std::string_view file);
+  Picture (*decode)(std::string_view file);
+};
+
+extern const ImageFormat kGifFormat;
+extern const ImageFormat kJpegFormat;
+extern const ImageFormat kPngFormat;
+extern const ImageFormat kWebpFormat;
+
+}  // namespace sluice

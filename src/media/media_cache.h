@@ -1,0 +1,64 @@
+#pragma once
+
+// Every medium that a request holds, and as many earlier ones as fit beside those. So one bound covers the media of all
+// requests in progress and the cache that spares an agent's next turn its decoding.
+//
+// The key is the source itself, as the client spelled it. Comparing a megabyte with the kept copy is many times quicker
+// than any hash that could not be forged.
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "media/medium.h"
+
+namespace sluice {
+
+// Other requests hold the memory for now.
+class MediaMemoryFull : public Error {
+ public:
+  using Error::Error;
+};
+
+// Every method may be called from any thread. Only those with the same `salt` share media, since the time that a
+// request takes would tell what others have sent.
+class MediaCache {
+ public:
+  explicit MediaCache(uint64_t bytes) : most_(bytes) {}
+
+  std::shared_ptr<Medium> find(const MediaSource& source, const std::string& salt);
+  // Returns the one to use, which is another if two threads came with the same source. Throws MediaMemoryFull.
+  std::shared_ptr<Medium> add(std::shared_ptr<Medium> medium, const std::string& salt);
+  // Makes room for the pixels of all these, which came from here, or throws MediaMemoryFull.
+  void reserve_pixels(std::span<const std::shared_ptr<Medium>> media);
+
+  // What a medium takes before its pixels do.
+  static uint64_t undecoded_bytes(const MediaSource& source);
+
+ private:
+  struct Entry {
+    std::shared_ptr<Medium> medium;
+    std::string salt;
+    uint64_t hash = 0;
+    bool has_pixels = false;
+  };
+  using Place = std::list<Entry>::iterator;
+
+  std::shared_ptr<Medium> look_up(const MediaSource& source, const std::string& salt, uint64_t hash);
+  void take(uint64_t bytes);
+
+  uint64_t most_;
+  std::mutex mutex_;  // guards all below
+  uint64_t used_ = 0;
+  std::list<Entry> entries_;  // the least recently used first
+  std::multimap<uint64_t, Place> by_hash_;
+  std::unordered_map<const Medium*, Place> by_medium_;
+};
+
+}  // namespace sluice

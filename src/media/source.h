@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace sluice {
+
+enum class MediaKind { kImage, kVideo };
+constexpr std::string_view name_of(MediaKind kind) { return kind == MediaKind::kImage ? "image" : "video"; }
+
+enum class Detail { kLow, kDefault, kHigh };
+
+inline constexpr int kLeastLongSide = 112;
+constexpr int most_long_side(MediaKind kind) { return kind == MediaKind::kImage ? 3584 : 2184; }
+inline constexpr double kLeastFps = 0.2;
+inline constexpr double kMostFps = 5;
+
+// How a client wants an image or a video to be seen.
+struct MediaView {
+  MediaKind kind = MediaKind::kImage;
+  Detail detail = Detail::kDefault;
+  std::optional<int> long_side;  // the most pixels; outranks `detail`
+  double fps = 1;                // frames to take from each second of a video
+  bool operator==(const MediaView&) const = default;
+};
+
+// An image or a video as a request gives it, not yet looked at.
+struct MediaSource {
+  enum class Form { kUrl, kBase64, kBytes };
+
+  MediaView view;
+  Form form = Form::kUrl;
+  std::string data;
+  std::string field;  // its place in the request
+};
+
+// Whether it is an http or https URL.
+bool is_remote(const MediaSource& source);
+
+// The file that a source holds, which must not be remote. Throws InvalidInput for a URL of any scheme but `data`, and
+// for more bytes than its kind may have.
+std::string bytes_in(const MediaSource& source);
+void check_media_bytes(MediaKind kind, uint64_t bytes);
+
+}  // namespace sluice

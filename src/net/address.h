@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+namespace sluice {
+
+// Whether an IPv4 or IPv6 address, in its usual text form, belongs to the public internet. Loopback, private,
+// link-local, shared, multicast and reserved ones do not, nor does an IPv6 address that stands for such an IPv4 one,
+// nor other text.
+bool is_public_address(const std::string& address);
+
+}  // namespace sluice
