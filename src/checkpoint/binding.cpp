@@ -94,6 +94,7 @@ class Binder final : public LayoutVisitor {
   }
 
   Coding choose_coding(const Module& module) const {
+    if (module.role == Role::kVisionLinear) return {&kBf16Format};
     const Coding coding = recognise_coding(*tensors_, module.name, module.columns);
     if (module.role == Role::kEmbedding && coding.format != &kAffine8Format) return {&kBf16Format};
     if (naming_ == Naming::kStacked && coding.format == &kExl3Format) {
@@ -136,6 +137,11 @@ void check_formats_agree(const StoredLayer& layer) {
 
 StoredLinear bind_linear(const TensorTable& tensors, const std::string& module, int rows, int columns) {
   return Binder(tensors, Naming::kPublished).linear({module, Role::kHead, rows, columns});
+}
+
+StoredTower bind_tower(const VisionConfig& sizes, int text_width, const TensorTable& tensors) {
+  Binder binder(tensors, Naming::kPublished);
+  return visit_vision_tower(sizes, text_width, binder);
 }
 
 StoredModel bind_text_model(const ModelConfig& config, const TensorTable& tensors) {

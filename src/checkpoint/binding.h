@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/tensor_table.h"
+#include "checkpoint/tower.h"
 
 namespace sluice {
 
@@ -11,5 +12,8 @@ StoredModel bind_text_model(const ModelConfig& config, const TensorTable& tensor
 
 // The same for one module that is not stacked.
 StoredLinear bind_linear(const TensorTable& tensors, const std::string& module, int rows, int columns);
+
+// Leaves the settings to the caller.
+StoredTower bind_tower(const VisionConfig& sizes, int text_width, const TensorTable& tensors);
 
 }  // namespace sluice

@@ -1,5 +1,6 @@
 #include "checkpoint/bound_checkpoint.h"
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -7,6 +8,7 @@
 #include "base/log.h"
 #include "checkpoint/binding.h"
 #include "checkpoint/formats/format.h"
+#include "checkpoint/layout.h"
 
 namespace sluice {
 
@@ -17,6 +19,23 @@ BoundCheckpoint::BoundCheckpoint(CheckpointSource source)
       shards_(source_.open_tensors(config_)),
       weights_(bind_text_model(config_, shards_.tensors)) {
   config_.trellis = weights_.lossy_formats.contains(std::string(kExl3Format.name));
+  // A conversion may have changed the tower in any way, and is still good for text.
+  try {
+    weights_.tower = read_tower();
+  } catch (const Error& error) {
+    weights_.tower_fault = error.what();
+  }
+}
+
+std::shared_ptr<const StoredTower> BoundCheckpoint::read_tower() const {
+  const auto is_vision = [](const auto& tensor) { return is_vision_tensor(tensor->name()); };
+  if (std::ranges::none_of(tensors().all(), is_vision)) return nullptr;
+  const std::string text = config_text();
+  const std::optional<VisionConfig> sizes = parse_vision_config(text, source_.place + "config.json");
+  if (!sizes) fail("{}config.json has no vision_config", source_.place);
+  auto tower = std::make_shared<StoredTower>(bind_tower(*sizes, config_.hidden_width, tensors()));
+  tower->settings = parse_tower_settings(text, read_file("preprocessor_config.json"), source_.place, *sizes, config_);
+  return tower;
 }
 
 std::optional<std::string> BoundCheckpoint::read_file(const std::string& file_name) const {

@@ -35,6 +35,7 @@ class BoundCheckpoint final : public Checkpoint {
  private:
   std::string config_text() const;
   GenerationDefaults read_generation_defaults() const;
+  std::shared_ptr<const StoredTower> read_tower() const;
 
   CheckpointSource source_;
   ModelConfig config_;

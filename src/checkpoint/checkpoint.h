@@ -79,6 +79,8 @@ struct StoredLayer {
   std::vector<StoredMlp> experts;
 };
 
+struct StoredTower;  // in checkpoint/tower.h
+
 struct StoredModel {
   const Tensor* embedding = nullptr;  // [vocabulary, hidden]: BF16, or 8-bit affine codes if it has these two
   const Tensor* embedding_scales = nullptr;
@@ -86,6 +88,9 @@ struct StoredModel {
   const Tensor* final_norm = nullptr;
   StoredLinear head;
   std::vector<StoredLayer> layers;
+
+  std::shared_ptr<const StoredTower> tower;  // or null
+  std::string tower_fault;                   // why there is none, where there are tensors of one
 
   std::vector<std::shared_ptr<const Tensor>> slices;  // owns the parts of stacked tensors that modules point to
   std::set<std::string> lossy_formats;                // by name

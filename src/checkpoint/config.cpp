@@ -24,18 +24,6 @@ void check_model_type(const JsonValue& type) {
   }
 }
 
-void allow_only_flag(const JsonValue& value, bool supported) {
-  if (value && value.flag() != supported) value.refuse(fmt::format("only {} is supported", supported));
-}
-
-void allow_only_text(const JsonValue& value, std::string_view supported) {
-  if (value && value.text() != supported) value.refuse(fmt::format(R"(only "{}" is supported)", supported));
-}
-
-void allow_only_number(const JsonValue& value, int supported) {
-  if (value) value.integer(supported, supported);
-}
-
 void check_features(const JsonValue& root, const JsonValue& text) {
   for (const char* key : {"use_gemma_norm", "use_qk_norm", "use_routing_bias", "norm_topk_prob"}) {
     allow_only_flag(text[key], true);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/thread_pool.h"
+#include "checkpoint/tower.h"
 
 namespace sluice {
 namespace {
@@ -43,17 +44,22 @@ Digest fingerprint(const Tensor& tensor) {
       .finish();
 }
 
-}  // namespace
-
-Digest fingerprint(const Checkpoint& checkpoint) {
-  const std::vector<const Tensor*> tensors = all_tensors(checkpoint.weights());
+Digest fingerprint(const std::optional<std::string>& settings, std::span<const Tensor* const> tensors) {
   std::vector<Digest> digests(tensors.size());
   ThreadPool(kReaders).for_each(std::ssize(tensors),
                                 [&](int64_t index, int /*thread*/) { digests[index] = fingerprint(*tensors[index]); });
-  return Digester()
-      .text(checkpoint.read_file("config.json").value_or(""))
-      .bytes(std::as_bytes(std::span(digests)))
-      .finish();
+  return Digester().text(settings.value_or("")).bytes(std::as_bytes(std::span(digests))).finish();
+}
+
+}  // namespace
+
+Digest fingerprint(const Checkpoint& checkpoint) {
+  return fingerprint(checkpoint.read_file("config.json"), all_tensors(checkpoint.weights()));
+}
+
+Digest tower_fingerprint(const Checkpoint& checkpoint) {
+  const StoredTower* tower = checkpoint.weights().tower.get();
+  return tower == nullptr ? Digest{} : fingerprint(checkpoint.read_file("preprocessor_config.json"), tower->tensors);
 }
 
 }  // namespace sluice

@@ -9,5 +9,7 @@ namespace sluice {
 // its name, type and size, a kibibyte from its middle, and the time when its file was last written. Other training
 // shows in the samples, and an edit in the time; so a copy that does not keep the files' times counts as different.
 Digest fingerprint(const Checkpoint& checkpoint);
+// The same for the vision tower and its preprocessor_config.json.
+Digest tower_fingerprint(const Checkpoint& checkpoint);
 
 }  // namespace sluice

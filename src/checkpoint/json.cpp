@@ -115,6 +115,18 @@ JsonFile::JsonFile(std::string_view text, std::string file_name) : file_name_(st
 
 JsonFile::~JsonFile() = default;
 
+void allow_only_flag(const JsonValue& value, bool supported) {
+  if (value && value.flag() != supported) value.refuse(fmt::format("only {} is supported", supported));
+}
+
+void allow_only_text(const JsonValue& value, std::string_view supported) {
+  if (value && value.text() != supported) value.refuse(fmt::format(R"(only "{}" is supported)", supported));
+}
+
+void allow_only_number(const JsonValue& value, int supported) {
+  if (value) value.integer(supported, supported);
+}
+
 std::string json_quoted(std::string_view text) { return printable(json(text)); }
 
 }  // namespace sluice

@@ -62,6 +62,11 @@ class JsonFile {
   std::unique_ptr<nlohmann::json> root_;
 };
 
+// Each refuses a value that is present and differs.
+void allow_only_flag(const JsonValue& value, bool supported);
+void allow_only_text(const JsonValue& value, std::string_view supported);
+void allow_only_number(const JsonValue& value, int supported);
+
 // `text` as a JSON string, with its quotes.
 std::string json_quoted(std::string_view text);
 

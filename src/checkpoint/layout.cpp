@@ -178,33 +178,39 @@ StoredModel visit_text_model(const ModelConfig& config, Naming naming, LayoutVis
   return model;
 }
 
-void visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisitor& visitor) {
+StoredTower visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisitor& visitor) {
+  StoredTower stored{vision};
   const int hidden = vision.hidden_width;
+  const auto noted = [&](const Tensor* tensor) { return stored.tensors.emplace_back(tensor); };
+  const auto with_bias = [&](const Tensor* weight, const std::string& module, int rows) {
+    return StoredBiased{noted(weight), noted(visitor.tensor({module + ".bias", "BF16", {rows}}, Role::kVisionBias))};
+  };
   const auto norm = [&](const std::string& module) {
-    visit_norm(visitor, module, hidden, Role::kVisionNorm);
-    visitor.tensor({module + ".bias", "BF16", {hidden}}, Role::kVisionBias);
+    return with_bias(visit_norm(visitor, module, hidden, Role::kVisionNorm), module, hidden);
   };
   const auto linear = [&](const std::string& module, int rows, int columns) {
-    visitor.linear({module, Role::kVisionLinear, rows, columns});
-    visitor.tensor({module + ".bias", "BF16", {rows}}, Role::kVisionBias);
+    return with_bias(visitor.linear({module, Role::kVisionLinear, rows, columns}).codes, module, rows);
   };
 
   const std::string tower = "vision_tower.vision_model.";
   const Shape patches{hidden, vision.channels, vision.patch_frames, vision.patch_side, vision.patch_side};
-  visitor.tensor({tower + "embeddings.patch_embedding.weight", "F32", patches}, Role::kPatchEmbedding);
-  norm(tower + "pre_layrnorm");  // spelled so
+  stored.patch_embedding =
+      noted(visitor.tensor({tower + "embeddings.patch_embedding.weight", "F32", patches}, Role::kPatchEmbedding));
+  stored.first_norm = norm(tower + "pre_layrnorm");  // spelled so
   for (int index = 0; index < vision.layers; ++index) {
     const std::string layer = fmt::format("{}encoder.layers.{}.", tower, index);
-    norm(layer + "layer_norm1");
-    for (const char* name : {"q", "k", "v", "out"}) linear(layer + "self_attn." + name + "_proj", hidden, hidden);
-    norm(layer + "layer_norm2");
-    linear(layer + "mlp.fc1", vision.mlp_width, hidden);
-    linear(layer + "mlp.fc2", hidden, vision.mlp_width);
+    const auto projection = [&](const char* name) { return linear(layer + "self_attn." + name, hidden, hidden); };
+    stored.layers.push_back({norm(layer + "layer_norm1"), projection("q_proj"), projection("k_proj"),
+                             projection("v_proj"), projection("out_proj"), norm(layer + "layer_norm2"),
+                             linear(layer + "mlp.fc1", vision.mlp_width, hidden),
+                             linear(layer + "mlp.fc2", hidden, vision.mlp_width)});
   }
-  linear("multi_modal_projector.linear_1", vision.projector_width, hidden);
-  linear("multi_modal_projector.linear_2", text_width, vision.projector_width);
-  linear("patch_merge_mlp.linear_1", vision.projector_width, text_width * vision.merge_side * vision.merge_side);
-  linear("patch_merge_mlp.linear_2", text_width, vision.projector_width);
+  const int inner = vision.projector_width;
+  stored.projector_up = linear("multi_modal_projector.linear_1", inner, hidden);
+  stored.projector_down = linear("multi_modal_projector.linear_2", text_width, inner);
+  stored.merger_up = linear("patch_merge_mlp.linear_1", inner, text_width * vision.merge_side * vision.merge_side);
+  stored.merger_down = linear("patch_merge_mlp.linear_2", text_width, inner);
+  return stored;
 }
 
 bool is_vision_tensor(std::string_view name) {

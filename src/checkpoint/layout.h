@@ -9,6 +9,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/format.h"
+#include "checkpoint/tower.h"
 
 namespace sluice {
 
@@ -64,7 +65,7 @@ class LayoutVisitor {
 };
 
 StoredModel visit_text_model(const ModelConfig& config, Naming naming, LayoutVisitor& visitor);
-void visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisitor& visitor);
+StoredTower visit_vision_tower(const VisionConfig& vision, int text_width, LayoutVisitor& visitor);
 bool is_vision_tensor(std::string_view name);
 
 }  // namespace sluice

@@ -35,6 +35,7 @@ CacheFolder::CacheFolder(const std::filesystem::path& path, uint64_t limit_bytes
       weights_(Digester().value(fingerprint(checkpoint)).value(limits.forced_picks).finish()),
       pages_(Digester()
                  .value(weights_)
+                 .value(tower_fingerprint(checkpoint))
                  .value(build_digest())
                  .text(device_kind(backend))
                  .text(name_of(limits.cache_format))

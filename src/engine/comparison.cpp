@@ -50,6 +50,7 @@ class LogitTap final : public Backend {
   void post_picks(const ExpertMailArgs& args) override { inner_.post_picks(args); }
   void receive_plan(const ExpertMailArgs& args) override { inner_.receive_plan(args); }
   void collect_picks(const ExpertMailArgs& args) override { inner_.collect_picks(args); }
+  VisionOps& vision() override { return inner_.vision(); }
   void read_memory(std::span<const std::byte> memory) override { inner_.read_memory(memory); }
   double multiply_registers() override { return inner_.multiply_registers(); }
 

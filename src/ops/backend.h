@@ -18,6 +18,8 @@
 
 namespace sluice {
 
+class VisionOps;  // in ops/vision.h
+
 // The largest calls that a back end must have scratch memory for.
 struct OpLimits {
   int prompt_rows = 0;
@@ -31,6 +33,7 @@ struct OpLimits {
   int max_blocks = 0;
   int vocabulary = 0;
   bool trellis = false;  // a trellis matrix may then have 2 * widest_input rows, or any number if its output is fp32
+  int64_t prompt_inputs = 0;  // the most values in a linear operation's prompt rows, where the above allow too few
 };
 
 // The operations, on one device. Each header above states one's arithmetic. Pointers are to the device's memory and
@@ -59,6 +62,7 @@ class Backend {
   virtual void receive_plan(const ExpertMailArgs& args) = 0;
   virtual void collect_picks(const ExpertMailArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
+  virtual VisionOps& vision() = 0;
 
   // For measuring the machine's ceilings. The first only reads the device's or staging memory. The second only
   // multiplies, and returns how many floating-point operations it queued: none, if the back end has no such probe.

@@ -2,6 +2,7 @@
 
 #include "ops/cpu/operations.h"
 #include "ops/cpu/targets.h"
+#include "ops/cpu/vision.h"
 
 namespace sluice {
 namespace {
@@ -45,6 +46,7 @@ class CpuBackend final : public Backend {
   void receive_plan(const ExpertMailArgs& args) override { cpu::receive_plan(args); }
   void collect_picks(const ExpertMailArgs& args) override { cpu::collect_picks(args); }
   void sample(const SampleArgs& args) override { cpu::sample(workspace(), args); }
+  VisionOps& vision() override { return vision_; }
 
   void read_memory(std::span<const std::byte> memory) override { cpu::read_memory(workspace(), memory); }
   double multiply_registers() override { return 0; }
@@ -60,6 +62,7 @@ class CpuBackend final : public Backend {
   DeviceArray<std::byte> scratch_;
   size_t rotation_bytes_ = 0;
   ThreadPool pool_;
+  cpu::CpuVision vision_{*target_.kernels, pool_};
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include "ops/cpu/kernels.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "base/half.h"
@@ -37,6 +38,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "ops/cpu/simd/indexer-inl.h"
 #include "ops/cpu/simd/integer_product-inl.h"
 #include "ops/cpu/simd/logits-inl.h"
+#include "ops/cpu/simd/patch_attention-inl.h"
 
 constexpr Kernels kKernels{
     .stream_product = stream_product,
@@ -48,6 +50,7 @@ constexpr Kernels kKernels{
     .attend_block = attend_block,
     .merge_attention = merge_attention,
     .finish_attention = finish_attention,
+    .attend_patches = attend_patches,
     .largest_logit = largest_logit,
     .relative_probabilities = relative_probabilities,
 };

@@ -10,6 +10,7 @@
 #include "ops/expert_mlp.h"
 #include "ops/kv_layout.h"
 #include "ops/linear.h"
+#include "ops/vision.h"
 
 namespace sluice::cpu {
 
@@ -125,6 +126,8 @@ struct Kernels {
                        PartialAttention& out);
   void (*merge_attention)(const PartialAttention& later, PartialAttention& merged);
   void (*finish_attention)(const PartialAttention& merged, Bf16* out);
+  // For up to kLanes rows.
+  void (*attend_patches)(const PatchAttentionArgs& args, int head);
 
   // These two may touch whole groups of kLanes values. The first gives NaN unless every logit is finite.
   float (*largest_logit)(const float* logits, int count);

@@ -2,26 +2,13 @@
 
 #include <algorithm>
 
-#include "ops/cuda/ptx.cuh"
+#include "ops/cuda/chunk.cuh"
 #include "ops/cuda/reduce.cuh"
 
 namespace sluice::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-struct Chunk {
-  float values[8];
-
-  __device__ __forceinline__ static Chunk widen(const uint4& words) {
-    return {low_bf16(words.x), high_bf16(words.x), low_bf16(words.y), high_bf16(words.y),
-            low_bf16(words.z), high_bf16(words.z), low_bf16(words.w), high_bf16(words.w)};
-  }
-  __device__ __forceinline__ uint4 round() const {
-    return {pack_bf16(values[0], values[1]), pack_bf16(values[2], values[3]), pack_bf16(values[4], values[5]),
-            pack_bf16(values[6], values[7])};
-  }
-};
 
 __device__ __forceinline__ uint4 updated_residual(const AddNormArgs& args, size_t row, int chunk, const uint4& old) {
   const int chunks = args.width / 8;
@@ -46,12 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args)
   const size_t row = blockIdx.x;
   const int chunks = args.width / 8;
   uint4* residual = reinterpret_cast<uint4*>(args.residual) + row * chunks;
-  const auto load_weights = [&](int chunk) {
-    const float4 low = reinterpret_cast<const float4*>(args.weight)[chunk * 2];
-    const float4 high = reinterpret_cast<const float4*>(args.weight)[chunk * 2 + 1];
-    return Chunk{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-  };
-  Chunk weights = load_weights(min(static_cast<int>(threadIdx.x), chunks - 1));
+  Chunk weights = Chunk::load(args.weight, min(static_cast<int>(threadIdx.x), chunks - 1));
   await_inputs();
 
   float squares = 0;
@@ -64,7 +46,7 @@ __global__ void __launch_bounds__(kMaxThreads) add_norm_kernel(AddNormArgs args)
   const float factor = 1.0F / sqrtf(block_reduce(squares, Add{}) / args.width + args.epsilon);
 
   for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
-    if (chunk != threadIdx.x) weights = load_weights(chunk);
+    if (chunk != threadIdx.x) weights = Chunk::load(args.weight, chunk);
     Chunk normed = Chunk::widen(row_values[chunk]);
 #pragma unroll
     for (int j = 0; j < 8; ++j) normed.values[j] = normed.values[j] * factor * (1.0F + weights.values[j]);

@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/vision.h"
 
 namespace sluice {
 namespace {
@@ -28,6 +29,7 @@ class CudaBackend final : public Backend {
       context_.attend_prompt = cuda::hopper_attention;
       attention_scratch_bytes_ = cuda::hopper_attention_scratch;
       multiply_registers_ = cuda::hopper_multiply_registers;
+      vision_.attend = cuda::hopper_patch_attention;
       kernel_set_ = "Hopper";
     }
 #endif
@@ -70,6 +72,7 @@ class CudaBackend final : public Backend {
   void receive_plan(const ExpertMailArgs& args) override { cuda::receive_plan(context_, args); }
   void collect_picks(const ExpertMailArgs& args) override { cuda::collect_picks(context_, args); }
   void sample(const SampleArgs& args) override { cuda::sample(context_, args); }
+  VisionOps& vision() override { return vision_; }
 
   void read_memory(std::span<const std::byte> memory) override { cuda::read_memory(context_, memory); }
   double multiply_registers() override { return multiply_registers_(context_); }
@@ -84,6 +87,7 @@ class CudaBackend final : public Backend {
   CudaDevice device_;
   Buffer scratch_ = no_buffer();
   cuda::Context context_;
+  cuda::CudaVision vision_{context_};
   size_t (*gemm_scratch_bytes_)(const OpLimits&) = no_scratch;
   size_t (*attention_scratch_bytes_)(const OpLimits&) = no_scratch;
   double (*multiply_registers_)(const cuda::Context&) = cuda::portable_multiply_registers;

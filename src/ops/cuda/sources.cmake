@@ -10,12 +10,14 @@ target_sources(sluice_ops PRIVATE
   cuda/gather.cu
   cuda/gemm.cu
   cuda/linear_reply.cu
+  cuda/patch_attention.cu
   cuda/picked_reply.cu
   cuda/prepare_heads.cu
   cuda/product.cu
   cuda/route.cu
   cuda/sample.cu
-  cuda/select_blocks.cu)
+  cuda/select_blocks.cu
+  cuda/vision.cu)
 
 # These hold their kernels once for each weight format, which would be most of the program.
 set_source_files_properties(cuda/gemm.cu cuda/hopper/gemm.cu cuda/linear_reply.cu cuda/picked_reply.cu
@@ -24,7 +26,8 @@ set_source_files_properties(cuda/gemm.cu cuda/hopper/gemm.cu cuda/linear_reply.c
 # Hopper's own instructions exist in sm_90a alone, so these are compiled apart and chosen when the GPU is known.
 if("${CMAKE_CUDA_ARCHITECTURES}" MATCHES "(^|;)90")
   add_library(sluice_hopper OBJECT
-    cuda/hopper/attention.cu cuda/hopper/ceilings.cu cuda/hopper/gemm.cu cuda/hopper/score_prompt.cu)
+    cuda/hopper/attention.cu cuda/hopper/ceilings.cu cuda/hopper/gemm.cu cuda/hopper/patch_attention.cu
+    cuda/hopper/score_prompt.cu)
   set_target_properties(sluice_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_include_directories(sluice_hopper PRIVATE ${PROJECT_BINARY_DIR}/layers/ops)
   target_link_libraries(sluice_hopper PRIVATE sluice_device)

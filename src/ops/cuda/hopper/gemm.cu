@@ -179,8 +179,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 size_t hopper_gemm_scratch(const OpLimits& limits) {
   const size_t picks = static_cast<size_t>(std::max(limits.prompt_rows, limits.reply_rows)) * limits.picks_per_row;
-  return sizeof(Bf16) * std::max(static_cast<size_t>(limits.prompt_rows) * limits.widest_input,
-                                 picks * std::max(limits.hidden_width, limits.expert_width));
+  return sizeof(Bf16) * std::max({static_cast<size_t>(limits.prompt_rows) * limits.widest_input,
+                                  static_cast<size_t>(limits.prompt_inputs),
+                                  picks * std::max(limits.hidden_width, limits.expert_width)});
 }
 
 void hopper_gemm(const Context& context, const LinearArgs& args, const GroupedRows& grouped) {
