@@ -13,6 +13,7 @@
 #include "base/system.h"
 #include "base/units.h"
 #include "ops/backend.h"
+#include "ops/vision.h"
 
 namespace sluice {
 namespace {
@@ -67,6 +68,8 @@ class OpsBench {
       attention(rows, rows == prompt_rows_ ? 8192 : 4096, CacheFormat::kBf16);
       for (const CacheFormat format : kCacheFormats) attention(rows, kMaxBlocks * kBlockTokens, format);
     }
+    tower(48);
+    if (device_.is_gpu()) tower(144);
     sample("greedy", {});
     sample("top-p", {.temperature = 1, .top_p = 0.95F});
     sample("top-k and top-p", {.temperature = 1, .top_k = 40, .top_p = 0.95F});
@@ -188,6 +191,47 @@ class OpsBench {
       backend_->attention({where, inputs(), kHeads.width(), cache(call), selection.data(), kKept, outputs()});
     });
     device_.synchronize();
+  }
+
+  // For a square image of `side` patches.
+  void tower(int side) {
+    constexpr int kWidth = 1280;
+    constexpr int kPatchValues = 3584;
+    const int patches = side * side;
+    const int rows = std::min(patches, prompt_rows_);
+    const double bytes = sizeof(Bf16) * static_cast<double>(rows) * kWidth;
+    PatchHeads heads{{1, side, side, 2}, kWidth / kPatchHeadWidth, kPatchHeadWidth, kWidth};
+    const auto values = [&](size_t count) {
+      return random_memory(sizeof(Bf16) * count, 0x80FF80FF80FF80FF, 0x3F003F003F003F00);
+    };
+    const Buffer queries = values(static_cast<size_t>(patches) * kWidth);
+    const Buffer planes = values(heads.block_offset(heads.heads, 0));
+    heads.queries = reinterpret_cast<Bf16*>(queries.get());
+    heads.planes = reinterpret_cast<Bf16*>(planes.get());
+    const DeviceArray<float> vector = upload(std::vector<float>(size_t{4} * kWidth, 0.1F));
+    const DeviceArray<Turn> turns =
+        upload(std::vector<Turn>(static_cast<size_t>(side) * heads.axis_pairs(), {0.6F, 0.8F}));
+    const auto* pixels = reinterpret_cast<const uint8_t*>(pool_.get());
+    VisionOps& ops = backend_->vision();
+
+    time("tower attention", patches, {0, 4.0 * patches * patches * kWidth}, [&](int) {
+      ops.attention({heads, 0, patches});
+    });
+    time("tower patches", rows, {bytes * kPatchValues / kWidth}, [&](int) {
+      ops.cut_patches({heads.grid, 0, rows, pixels, 1, 14, 2, {}, {1, 1, 1}, 3, outputs(), kPatchValues});
+    });
+    time("tower bias and GELU", rows, {8 * bytes}, [&](int) {
+      ops.add_bias({rows, 4 * kWidth, outputs(), vector.data(), true});
+    });
+    time("tower heads", rows, {6 * bytes}, [&](int) {
+      ops.prepare_heads({heads, 0, rows, inputs(), vector.data(), turns.data()});
+    });
+    time("tower layer norm", rows, {4 * bytes}, [&](int) {
+      ops.layer_norm({rows, kWidth, kWidth, heads.queries, inputs(), outputs(), vector.data(), vector.data(),
+                      vector.data(), 1e-5F});
+    });
+    linear("tower up", rows, {WeightFormat::kBf16, 4 * kWidth, kWidth}, LinearOutput::kBf16);
+    linear("tower down", rows, {WeightFormat::kBf16, kWidth, 4 * kWidth}, LinearOutput::kBf16);
   }
 
   void sample(const char* name, SampleRequest request) {

@@ -1,5 +1,6 @@
 sluice_layer(cli
   SOURCES bench.cpp bench_limits.cpp bench_report.cpp bench_runs.cpp check.cpp convert.cpp engine_flags.cpp
+    bench_vision.cpp
     progress_bar.cpp serve.cpp serve_flags.cpp stop_signal.cpp synth.cpp
   USES base net checkpoint media text experts engine api server
   PUBLIC deps::cli11)

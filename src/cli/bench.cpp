@@ -33,6 +33,7 @@ struct BenchOptions {
   int new_tokens = 512;
   std::vector<int> turn_tokens{256};
   std::vector<int> streams{1};
+  std::vector<int> image_tokens{576, 5184};
   int history_tokens = 100'000;
   int repeats = 3;
   bool json = false;
@@ -44,20 +45,23 @@ struct BenchOptions {
     return std::max({has("prefill") || has("beside") ? std::ranges::max(prompt_tokens) + 1 : 0,
                      has("decode") || has("beside") ? stream_tokens() : 0,
                      has("turn") ? std::ranges::max(context_tokens) + std::ranges::max(turn_tokens) + 1 : 0,
+                     has("vision") ? std::ranges::max(image_tokens) + 1 : 0,
                      has("agents") ? BenchRuns::agent_window(history_tokens) : 0});
   }
 };
 
 class Bench {
  public:
-  Bench(const BenchOptions& options, BenchRuns& runs, const BenchLimits& limits, BenchReport& report)
-      : options_(options), runs_(runs), limits_(limits), report_(report) {}
+  Bench(const BenchOptions& options, const Checkpoint& checkpoint, BenchRuns& runs, const BenchLimits& limits,
+        BenchReport& report)
+      : options_(options), checkpoint_(checkpoint), runs_(runs), limits_(limits), report_(report) {}
 
   void run(const std::string& test) {
     if (test == "agents") {
       log_info("replaying agents");
       report_.agent_turns = runs_.agents(options_.history_tokens);
     }
+    for (const int tokens : test == "vision" ? options_.image_tokens : std::vector<int>()) vision(tokens);
     for (const int prompt : options_.prompt_tokens) {
       if (test == "prefill") prefill(prompt);
       if (test == "beside") beside(prompt);
@@ -100,6 +104,17 @@ class Bench {
     result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
   }
 
+  void vision(int tokens) {
+    uint64_t seed = uint64_t{report_.results.size()} << 32;  // no run may find another's image encoded
+    time_image(runs_, checkpoint_, 1, seed);                 // loads the kernels
+    BenchResult& result = repeat({"vision", 1, tokens, 1}, [&](BenchResult& run) {
+      run.vision = time_image(runs_, checkpoint_, tokens, ++seed);
+      run.timing = run.vision->encoding;
+    });
+    if (result.vision && report_.ceilings.gpu_flops > 0)
+      result.least_seconds = result.vision->flops / report_.ceilings.gpu_flops;
+  }
+
   void beside(int prompt) {
     repeat({"beside", 2, prompt, 1}, [&](BenchResult& run) {
       run.shared = runs_.prefill_beside_stream(prompt, options_.context_tokens.front(), options_.new_tokens);
@@ -108,6 +123,7 @@ class Bench {
   }
 
   const BenchOptions& options_;
+  const Checkpoint& checkpoint_;
   BenchRuns& runs_;
   const BenchLimits& limits_;
   BenchReport& report_;
@@ -125,6 +141,7 @@ void bench(BenchOptions options) {
   };
   const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(options.model);
   require_window(options.engine.max_model_len.value_or(checkpoint->config().max_positions));  // before the long load
+  if (options.has("vision")) require_image_of(*checkpoint, std::ranges::max(options.image_tokens));
   options.engine.forced_picks = checkpoint->has_random_weights();
   const Ceilings ceilings = measure_ceilings(options.engine);
 
@@ -142,7 +159,7 @@ void bench(BenchOptions options) {
   BenchRuns runs(*generator, *checkpoint, options.engine.forced_picks, options.engine.threads.value_or(usable_cores()));
   const BenchLimits limits(*checkpoint, options.engine.cache_format, ceilings);
   runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));
-  for (const std::string& test : options.tests) Bench(options, runs, limits, report).run(test);
+  for (const std::string& test : options.tests) Bench(options, *checkpoint, runs, limits, report).run(test);
   (options.json ? print_json : print_table)(report);
   if (std::fflush(stdout) != 0) fail("cannot write the results: {}", std::generic_category().message(errno));
 }
@@ -158,7 +175,7 @@ void add_bench_command(CLI::App& app) {
   const auto as_list = [](CLI::Option* option) { option->delimiter(',')->allow_extra_args(false); };
   command.add_option("MODEL", options->model, "As for serve (default: synthetic:slice)")->type_name("");
   as_list(command.add_option("--tests", options->tests, "A list (default: prefill,decode,turn)")
-              ->check(CLI::IsMember({"prefill", "decode", "turn", "beside", "agents"}))
+              ->check(CLI::IsMember({"prefill", "decode", "turn", "beside", "agents", "vision"}))
               ->type_name("TEST"));
   as_list(add_count("--prompt-tokens", options->prompt_tokens, "Lengths of the timed prompts (default: 8192)",
                     kMostTokens));
@@ -168,6 +185,8 @@ void add_bench_command(CLI::App& app) {
   as_list(add_count("--turn-tokens", options->turn_tokens, "New tokens in a turn; a list (default: 256)", kMostTokens));
   as_list(
       add_count("--streams", options->streams, "Replies at once; a list, such as 1,8,32 (default: 1)", kMaxSequences));
+  as_list(add_count("--image-tokens", options->image_tokens, "Sizes of the timed images; a list (default: 576,5184)",
+                    kMostTokens));
   add_count("--history-tokens", options->history_tokens, "The main agent's first prompt (default: 100000)",
             kMostTokens);
   add_count("--repeats", options->repeats, "Runs of each test, whose median is given (default: 3)", 1000);

@@ -49,6 +49,11 @@ std::string describe(const Ceilings& ceilings) {
 }
 
 std::string detail_of(const BenchResult& result) {
+  if (const auto& vision = result.vision) {
+    return fmt::format("encoded in {:.1f} ms, at {:.1f} TFLOP/s; first token after {:.3f} s",
+                       1e3 * result.timing.seconds, vision->flops / result.timing.seconds / 1e12,
+                       vision->first_token_seconds);
+  }
   if (result.shared) {
     return fmt::format("the stream kept {:.0f}% of its {:.1f} tokens/s, and its longest gap was {:.0f} ms",
                        100 * result.shared->stream_rate / result.shared->stream_rate_alone,
@@ -95,6 +100,10 @@ Json to_json(const BenchResult& result) {
     entry["computed_tokens"] = result.timing.tokens;
     entry["experts_copied"] = experts_of(result).prompt_copies;
     entry["experts_from_disk"] = experts_of(result).disk_reads;
+  }
+  if (result.vision) {
+    entry["flops"] = result.vision->flops;
+    entry["first_token_seconds"] = result.vision->first_token_seconds;
   }
   if (result.shared) {
     entry["stream"] = {{"tokens_per_second", result.shared->stream_rate},

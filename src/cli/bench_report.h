@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/bench_runs.h"
+#include "cli/bench_vision.h"
 #include "engine/ceilings.h"
 
 namespace sluice {
@@ -19,6 +19,7 @@ struct BenchResult {
   Timing timing;
   double least_seconds = 0;  // 0 if it is not known
   std::optional<SharedTiming> shared;
+  std::optional<VisionTiming> vision;
 
   double median() const { return (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2; }
 };

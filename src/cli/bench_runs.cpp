@@ -32,6 +32,7 @@ struct BenchRuns::Conversation {
   uint64_t seed = 0;
   std::vector<TokenId> tokens;
   std::shared_ptr<const ForcedPicks> picks;
+  std::vector<PlacedMedia> media;
 };
 
 // When each stream's tokens came. Destroying it cancels them.
@@ -146,7 +147,8 @@ void BenchRuns::submit(const Conversation& conversation, int prompt_tokens, int 
       {.prompt = {conversation.tokens.begin(), conversation.tokens.begin() + prompt_tokens},
        .sampling = {defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, conversation.seed},
        .max_tokens = max_tokens,
-       .forced_picks = conversation.picks},
+       .forced_picks = conversation.picks,
+       .media = conversation.media},
       stream);
 }
 
@@ -159,6 +161,14 @@ Timing BenchRuns::read(const Conversation& conversation, int prompt_tokens, int 
 }
 
 Timing BenchRuns::prefill(int prompt_tokens) { return read(converse(prompt_tokens), prompt_tokens, 1); }
+
+Timing BenchRuns::see(const std::shared_ptr<const MediaSegment>& image) {
+  const VisionInput vision = generator_.vision().value_or(VisionInput{});
+  Conversation conversation = converse(image->rows(vision));
+  std::ranges::fill(conversation.tokens, vision.image_token);
+  conversation.media = {{image, {0}}};
+  return read(conversation, image->rows(vision), 1);
+}
 
 Timing BenchRuns::turn(int cached_tokens, int new_tokens) {
   const Conversation conversation = converse(cached_tokens + new_tokens);

@@ -47,6 +47,8 @@ class BenchRuns {
 
   // From submitting a prompt to getting the first token of its reply.
   Timing prefill(int prompt_tokens);
+  // The same for a prompt that is one image.
+  Timing see(const std::shared_ptr<const MediaSegment>& image);
   // The same for new tokens after cached ones, the last of which were a reply.
   Timing turn(int cached_tokens, int new_tokens);
   // Over all the streams, from when each has had kWarmUpTokens.

@@ -59,6 +59,12 @@ void Engine::check(const GenerationRequest& request) const {
     require(count >= 0 && count <= kMaxTopLogprobs, field, fmt::format("must be from 0 to {}", kMaxTopLogprobs));
   }
   check_steering(request.steering, vocabulary());
+  require(request.media.empty() || model_->media() != nullptr, "media", "needs a vision tower, and none is loaded");
+  if (!request.media.empty()) model_->media()->check(request.media, request.prompt);
+}
+
+std::optional<VisionInput> Engine::vision() const {
+  return model_->media() == nullptr ? std::nullopt : std::optional(model_->media()->input());
 }
 
 RequestId Engine::submit(GenerationRequest request, Listener listener) {

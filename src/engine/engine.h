@@ -28,7 +28,7 @@ class Engine final : public Generator {
   int window() const override { return model_->limits().window; }
   int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
-  std::optional<VisionInput> vision() const override { return std::nullopt; }
+  std::optional<VisionInput> vision() const override;
   std::string device() const override { return backend_->description(); }
   EngineStats stats() const override;
   std::optional<std::string> fault() const override;

@@ -91,6 +91,8 @@ struct EngineStats {
   int64_t prefix_cache_queries = 0;  // prompt tokens
   int64_t prefix_cache_hits = 0;     // those of them that were not computed for their request
   int64_t prompt_rows = 0;           // that were computed, those of preparations included
+  int64_t media_rows = 0;            // that the vision tower computed
+  double media_seconds = 0;
   int64_t pages_from_host = 0;
   int64_t pages_from_disk = 0;
   int64_t pages_to_disk = 0;

@@ -32,6 +32,7 @@ void Scheduler::finish_all(FinishReason reason, const std::string& error) {
 
 EngineStats Scheduler::stats() const {
   const DiskTier::Counters disk = cache_.disk() != nullptr ? cache_.disk()->counters() : DiskTier::Counters{};
+  const MediaFeed::Counters media = model_.media() != nullptr ? model_.media()->counters() : MediaFeed::Counters{};
   return {.running = roster_.running_requests(),
           .waiting = roster_.waiting_requests(),
           .cache_usage = static_cast<double>(cache_.usage().held) / model_.limits().pages,
@@ -39,6 +40,8 @@ EngineStats Scheduler::stats() const {
           .prefix_cache_queries = prompt_tokens_,
           .prefix_cache_hits = cached_tokens_,
           .prompt_rows = counters_.prompt_rows,
+          .media_rows = media.encoded_rows,
+          .media_seconds = media.seconds,
           .pages_from_host = cache_.counters().moved_from_host,
           .pages_from_disk = disk.pages_read,
           .pages_to_disk = disk.pages_written,
@@ -81,7 +84,7 @@ bool Scheduler::read_prompts() {
   const bool moved = move_pages();
   if (pass_.shares.empty()) begin_pass();
   if (pass_.shares.empty()) return moved;
-  run_layer();
+  model_.awaits_media() ? model_.advance_media() : run_layer();
   return true;
 }
 

@@ -23,7 +23,7 @@ ScoredToken scored_token(const SampleResult& result) {
 
 Sequence::Sequence(RequestId id, GenerationRequest request, Generator::Listener listener)
     : id_(id), request_(std::move(request)), listener_(std::move(listener)), prompt_size_(size()) {
-  if (!request_.prompt_logprobs) keys_ = block_keys(request_.prompt, request_.cache_salt);
+  if (!request_.prompt_logprobs) keys_ = block_keys(request_.prompt, request_.cache_salt, request_.media);
 }
 
 // A row that is run again, after a pause or a late mask, counts once.

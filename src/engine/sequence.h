@@ -26,6 +26,7 @@ class Sequence {
   int prompt_size() const { return prompt_size_; }
   int priority() const { return request_.priority; }
   const ForcedPicks* forced_picks() const { return request_.forced_picks.get(); }
+  std::span<const PlacedMedia> media() const { return request_.media; }
   bool finished() const { return finished_; }
 
   // Of the blocks that it shares through the prefix cache. It shares none if every prompt row is to be scored.

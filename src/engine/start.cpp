@@ -26,8 +26,16 @@ constexpr int kFewestReplyRows = 32;
 // The engine's thread and the one that moves experts each keep a core busy during a step.
 constexpr int kThreadsBesideMisses = 2;
 
+// Above the largest segment's, and those of six images of the default size.
+constexpr int kCachedMediaRows = 32768;
+
+bool loads_tower(const Checkpoint& checkpoint, const EngineOptions& options) {
+  return options.vision && checkpoint.weights().tower != nullptr;
+}
+
 // Scratch is sized for the longest window that could be chosen; the one that fits needs no more.
-ModelLimits first_limits(const ModelConfig& config, const EngineOptions& options, bool gpu, bool tiered) {
+ModelLimits first_limits(const Checkpoint& checkpoint, const EngineOptions& options, bool gpu, bool tiered) {
+  const ModelConfig& config = checkpoint.config();
   const int tile_rows = gpu ? kGpuTileRows : kCpuTileRows;
   return {.prompt_rows = options.max_num_batched_tokens.value_or(tile_rows * (tiered ? kTilesInTieredPass : 1)),
           .reply_rows = std::max(options.max_num_seqs, kFewestReplyRows),
@@ -37,7 +45,8 @@ ModelLimits first_limits(const ModelConfig& config, const EngineOptions& options
           .cache_format = options.cache_format,
           .tile_rows = tile_rows,
           .tiers = tiered ? std::optional(ExpertTiers{.device_slots = gpu ? 1 : 0}) : std::nullopt,
-          .forced_picks = options.forced_picks};
+          .forced_picks = options.forced_picks,
+          .media_rows = loads_tower(checkpoint, options) ? kCachedMediaRows : 0};
 }
 
 MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const EngineOptions& options) {
@@ -45,7 +54,7 @@ MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const Eng
   const Device& device = backend.device();
   const ExpertLayout experts = expert_layout(checkpoint);
   const auto scratch_bytes = [&](bool tiered) {
-    return Model::scratch_bytes(backend, checkpoint, first_limits(config, options, device.is_gpu(), tiered));
+    return Model::scratch_bytes(backend, checkpoint, first_limits(checkpoint, options, device.is_gpu(), tiered));
   };
   MemoryNeeds needs{.gpu = device.is_gpu() ? device.name() : "",
                     .gpu_memory = {device.free_bytes(), options.gpu_memory},
@@ -61,6 +70,11 @@ MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const Eng
                     .longest_window = config.max_positions,
                     .window = options.max_model_len,
                     .sequences = options.max_num_seqs};
+  if (loads_tower(checkpoint, options)) {
+    needs.tower_bytes = measure_tower(checkpoint).bytes;
+    needs.dense_bytes += needs.tower_bytes;
+    needs.media_bytes = MediaCache::bytes_needed(kCachedMediaRows, config.hidden_width);
+  }
   if (options.gpu_expert_percent) needs.gpu_experts = needs.experts * *options.gpu_expert_percent / 100;
   return needs;
 }
@@ -95,6 +109,9 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
   if (!why_not_gpu.empty()) log_info(fmt::format("using the CPU ({})", why_not_gpu));
   log_info(fmt::format("device: {}", backend->description()));
   if (options.gpu_memory && !gpu) log_warning("--gpu-memory has no effect on the CPU");
+  if (const std::string& fault = checkpoint.weights().tower_fault; options.vision && !fault.empty()) {
+    log_warning(fmt::format("images and video will be refused, because the vision tower cannot be used: {}", fault));
+  }
 
   const MemoryNeeds needs = find_needs(*backend, checkpoint, options);
   const MemoryPlan plan = plan_memory(needs);
@@ -102,7 +119,7 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
   log_info(fmt::format("window {} tokens; the default for each --kv-cache-dtype is {}", plan.window,
                        describe_default_windows(config, needs)));
 
-  ModelLimits limits = first_limits(config, options, gpu, plan.tiers.has_value());
+  ModelLimits limits = first_limits(checkpoint, options, gpu, plan.tiers.has_value());
   limits.window = plan.window;
   limits.pages = plan.pages;
   limits.host_pages = plan.host_pages;

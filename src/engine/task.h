@@ -28,7 +28,7 @@ struct Task {
   bool replying() const { return runnable() && !reading() && !needs_block(); }
   bool needs_block() const { return chain.size() * kBlockTokens < sequence.size(); }
   TokenRun run(int first, int rows) const {
-    return {sequence.tokens().subspan(first, rows), first, slot, sequence.forced_picks()};
+    return {sequence.tokens().subspan(first, rows), first, slot, sequence.forced_picks(), sequence.media()};
   }
 
   // The first position from `position` on that has to be run, given the rows that `rows_of` says a block has. The last

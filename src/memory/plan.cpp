@@ -36,6 +36,8 @@ class Planner {
       : needs_(needs),
         gpu_(!needs.gpu.empty()),
         device_(gpu_ ? needs.gpu_memory : needs.host_memory),
+        host_headroom_(kHeadroomBytes + static_cast<int64_t>(needs.media_bytes)),
+        device_headroom_(gpu_ ? kHeadroomBytes : host_headroom_),
         page_(static_cast<int64_t>(needs.page_bytes)),
         slot_(static_cast<int64_t>(needs.slot_bytes)),
         least_pages_(pages_for(needs.window.value_or(1))),
@@ -55,19 +57,19 @@ class Planner {
  private:
   // What is left of the device for pages, and in the second case for experts too.
   int64_t resident_spare() const {
-    return allowed(device_) - kHeadroomBytes -
+    return allowed(device_) - device_headroom_ -
            static_cast<int64_t>(needs_.dense_bytes + needs_.expert_bytes + needs_.resident_scratch_bytes);
   }
   int64_t tiered_spare() const {
     const int64_t pinned = gpu_ ? std::min(allowed(needs_.host_memory), needs_.experts * slot_) : 0;
-    return allowed(device_) - kHeadroomBytes - pinned / kPinnedBytesPerTableByte -
+    return allowed(device_) - device_headroom_ - pinned / kPinnedBytesPerTableByte -
            static_cast<int64_t>(needs_.dense_bytes + needs_.tiered_scratch_bytes);
   }
   int least_slots() const {
     return gpu_ ? needs_.layer_experts : fewest_host_slots(needs_.experts, needs_.layer_experts);
   }
   int64_t least_tiered_bytes() const { return least_slots() * slot_ + least_pages_ * page_; }
-  int64_t host_spare() const { return offered(needs_.host_memory, allowed(needs_.host_memory) - kHeadroomBytes, 95); }
+  int64_t host_spare() const { return offered(needs_.host_memory, allowed(needs_.host_memory) - host_headroom_, 95); }
   int slots_in(int64_t bytes) const { return static_cast<int>(std::clamp<int64_t>(bytes / slot_, 0, needs_.experts)); }
 
   MemoryPlan with_pages(int64_t available) const {
@@ -139,7 +141,7 @@ class Planner {
 
   int require_host_slots() const {
     const int slots = fewest_host_slots(needs_.experts, needs_.layer_experts);
-    const int64_t needed = slots * slot_ + kHeadroomBytes;
+    const int64_t needed = slots * slot_ + host_headroom_;
     const int64_t there = allowed(needs_.host_memory);
     if (needed > there) {
       fail("the experts that do not fit {} need at least {} of host memory, and {} is {}, {} short{}", needs_.gpu,
@@ -161,11 +163,13 @@ class Planner {
     if (spare >= page_) {
       advice = fmt::format("; lower --max-model-len to {} or less, or choose a smaller --kv-cache-dtype",
                            spare / page_ * kBlockTokens);
-    } else if (spare + scratch - kHeadroomBytes > page_) {
+    } else if (spare + scratch - device_headroom_ > page_) {
       advice = "; lower --max-num-batched-tokens or --max-num-seqs";
     } else if (gpu_ && !device_.limit) {
       advice = "; --device cpu uses host memory instead";
     }
+    if (needs_.tower_bytes > 0)
+      advice += "; --limit-mm-per-prompt with no images and no video leaves out the vision tower";
     if (device_.limit) advice += gpu_ ? "; raise --gpu-memory" : "; raise --host-memory";
     fail("the model does not fit: it needs at least {} (weights {}, cache {}, scratch {}) and {} has {} {}, {} short{}",
          format_bytes(weights + cache + scratch), format_bytes(weights), format_bytes(cache), format_bytes(scratch),
@@ -176,6 +180,8 @@ class Planner {
   const MemoryNeeds& needs_;
   bool gpu_;
   const Budget& device_;
+  int64_t host_headroom_;
+  int64_t device_headroom_;
   int64_t page_;
   int64_t slot_;
   int least_pages_;

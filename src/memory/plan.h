@@ -21,6 +21,8 @@ struct MemoryNeeds {
   Budget host_memory;
 
   uint64_t dense_bytes = 0;
+  uint64_t tower_bytes = 0;  // the vision tower's share of those
+  uint64_t media_bytes = 0;  // of the host's, for what it has encoded
   uint64_t expert_bytes = 0;
   uint64_t slot_bytes = 0;
   int experts = 0;  // in all

@@ -44,6 +44,10 @@ std::vector<std::string> describe(const MemoryNeeds& needs, const MemoryPlan& pl
                                 plan.tiers ? experts(tiers.host_slots) + ", " : "", pages(plan.host_pages),
                                 describe(needs.host_memory)));
   }
+  if (needs.tower_bytes > 0) {
+    lines.push_back(fmt::format("vision: the tower is {} of those weights, and encoded media has {} of host memory",
+                                format_bytes(needs.tower_bytes), format_bytes(needs.media_bytes)));
+  }
   if (uses_disk(needs, plan)) {
     lines.push_back(fmt::format(
         "disk: experts are read from the checkpoint as they are needed; {} more memory would "

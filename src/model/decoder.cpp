@@ -25,22 +25,24 @@ uint64_t Decoder::bytes_needed(const ModelConfig& config, int max_rows) {
 }
 
 Decoder::Decoder(Backend& backend, const ModelConfig& config, const DenseWeights& weights, ExpertStore& experts,
-                 const KvCache& cache, int max_rows)
+                 const KvCache& cache, int max_rows, uint64_t least_bytes)
     : backend_(backend),
       config_(config),
       weights_(weights),
       experts_(experts),
       cache_(cache),
-      memory_(backend.device().allocate(bytes_needed(config, max_rows))) {
-  Cutter cutter(memory_.get());
+      memory_(backend.device(), std::max(bytes_needed(config, max_rows), least_bytes)) {
+  Cutter cutter(memory_.data());
   activations_ = lay_out(config, max_rows, cutter);
 }
 
 void Decoder::embed(const Tile& tile) {
   backend_.gather({weights_.embedding, tile.tokens, tile.rows.count, config_.hidden_width, tile.residual,
                    weights_.affine_embedding});
-  add_norm(tile, nullptr, 0, weights_.layers.front().input_norm);
+  norm_embeddings(tile);
 }
+
+void Decoder::norm_embeddings(const Tile& tile) { add_norm(tile, nullptr, 0, weights_.layers.front().input_norm); }
 
 void Decoder::run_layer(const Tile& tile, int layer) {
   attend(tile, layer);

@@ -14,9 +14,14 @@ class Decoder {
  public:
   static uint64_t bytes_needed(const ModelConfig& config, int max_rows);
   Decoder(Backend& backend, const ModelConfig& config, const DenseWeights& weights, ExpertStore& experts,
-          const KvCache& cache, int max_rows);
+          const KvCache& cache, int max_rows, uint64_t least_bytes = 0);
+
+  // At least `least_bytes`, which others may use between layers.
+  std::span<std::byte> scratch() const { return {memory_.data(), memory_.size()}; }
 
   void embed(const Tile& tile);
+  // Only needed again if some of the embeddings were replaced.
+  void norm_embeddings(const Tile& tile);
   void run_layer(const Tile& tile, int layer);
 
  private:
@@ -45,7 +50,7 @@ class Decoder {
   const DenseWeights& weights_;
   ExpertStore& experts_;
   const KvCache& cache_;
-  Buffer memory_;
+  DeviceArray<std::byte> memory_;
   Activations activations_;
 };
 

@@ -23,14 +23,15 @@ int rows_per_piece(const MatrixShape& shape) {
   return kStripRows * static_cast<int>(std::max<uint64_t>(kPieceBytes / shape.strip_bytes(), 1));
 }
 
-std::vector<Bf16> split_into_terms(const std::vector<float>& weights, const MatrixShape& shape) {
-  const size_t columns = shape.columns;
-  std::vector<Bf16> terms(shape.rows * columns);
+std::vector<Bf16> split_into_terms(const std::vector<float>& weights, const Loader::Terms& layout,
+                                   const MatrixShape& shape) {
+  const size_t columns = layout.columns;
+  std::vector<Bf16> terms(static_cast<size_t>(shape.rows) * shape.columns);
   for (size_t index = 0; index < weights.size(); ++index) {
     float rest = weights[index];
-    for (size_t term = 0; term < kRouterTerms; ++term) {
+    for (int term = 0; term < layout.count; ++term) {
       const Bf16 rounded = to_bf16(rest);
-      terms[(index / columns * kRouterTerms + term) * columns + index % columns] = rounded;
+      terms[index / columns * layout.stride + term * columns + index % columns] = rounded;
       rest -= to_float(rounded);
     }
   }
@@ -133,10 +134,14 @@ void Loader::add_expert(const StoredMlp& source, const ExpertShape& shape, std::
 }
 
 void Loader::add_router(const Tensor& source, const MatrixShape& shape, std::byte* matrix) {
+  add_terms(source, {shape.columns, kRouterTerms, kRouterTerms * shape.columns}, shape, matrix);
+}
+
+void Loader::add_terms(const Tensor& source, const Terms& terms, const MatrixShape& shape, std::byte* matrix) {
   pieces_.push_back({shape.bytes(), [=, this, &source](Workspace& workspace) {
-                       const std::vector<Bf16> terms = split_into_terms(read_floats(source), shape);
+                       const std::vector<Bf16> values = split_into_terms(read_floats(source), terms, shape);
                        std::byte* packed = workspace.staging(device_, shape.bytes());
-                       pack_matrix(shape, {reinterpret_cast<const std::byte*>(terms.data())}, packed);
+                       pack_matrix(shape, {reinterpret_cast<const std::byte*>(values.data())}, packed);
                        device_.copy_now(matrix, packed, shape.bytes());
                      }});
 }

@@ -24,6 +24,13 @@ class Loader {
   void add_linear(const StoredLinear& source, const MatrixShape& shape, std::byte* matrix, int first_row,
                   bool on_host = false);
   void add_gated(const StoredMlp& source, const MatrixShape& shape, std::byte* matrix, bool on_host = false);
+  // Each row of an F32 or BF16 tensor becomes `count` rows of bf16 terms that add up to it, and then zeros.
+  struct Terms {
+    int columns = 0;
+    int count = 0;
+    int stride = 0;  // from one row's first term to the next row's
+  };
+  void add_terms(const Tensor& source, const Terms& terms, const MatrixShape& shape, std::byte* matrix);
   // As the bf16 terms of ops/route.h.
   void add_router(const Tensor& source, const MatrixShape& shape, std::byte* matrix);
   void add_floats(const Tensor& source, std::byte* place);

@@ -8,10 +8,20 @@ namespace sluice {
 namespace {
 
 int tile_rows(const ModelLimits& limits) { return std::min(limits.prompt_rows, limits.tile_rows); }
-int max_rows(const ModelLimits& limits) { return std::max(tile_rows(limits), limits.reply_rows); }
 int max_blocks(const ModelLimits& limits) { return ceil_div(limits.window, kBlockTokens); }
 
-OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
+// A patch's rows are half as wide as a token's, so twice as many fit the operations' scratch.
+TowerLimits tower_limits(const ModelLimits& limits) {
+  return {.segment_rows = std::min(limits.media_rows, limits.window),
+          .tile_patches = round_up(2 * tile_rows(limits), kBlockPatches)};
+}
+
+uint64_t tower_scratch_bytes(const Checkpoint& checkpoint, const ModelLimits& limits) {
+  return limits.media_rows > 0 ? Tower::least_scratch_bytes(checkpoint, tower_limits(limits)) : 0;
+}
+
+OpLimits op_limits(const Checkpoint& checkpoint, const ModelLimits& limits) {
+  const ModelConfig& config = checkpoint.config();
   return {.prompt_rows = tile_rows(limits),
           .reply_rows = limits.reply_rows,
           .hidden_width = config.hidden_width,
@@ -23,7 +33,8 @@ OpLimits op_limits(const ModelConfig& config, const ModelLimits& limits) {
           .kv_heads = config.kv_heads,
           .max_blocks = max_blocks(limits),
           .vocabulary = config.vocabulary,
-          .trellis = config.trellis};
+          .trellis = config.trellis,
+          .prompt_inputs = limits.media_rows > 0 ? Tower::prompt_inputs(checkpoint, tower_limits(limits)) : 0};
 }
 
 PassLimits prompt_limits(const ModelLimits& limits) {
@@ -51,7 +62,8 @@ PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format) {
 uint64_t Model::scratch_bytes(const Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits) {
   const ModelConfig& config = checkpoint.config();
   const bool offloaded = limits.tiers && limits.tiers->device_slots > 0;
-  return backend.scratch_bytes(op_limits(config, limits)) + Decoder::bytes_needed(config, max_rows(limits)) +
+  return backend.scratch_bytes(op_limits(checkpoint, limits)) + Decoder::bytes_needed(config, limits.reply_rows) +
+         std::max(Decoder::bytes_needed(config, tile_rows(limits)), tower_scratch_bytes(checkpoint, limits)) +
          Head::bytes_needed(config, limits.reply_rows) + Pass::bytes_needed(config, prompt_limits(limits)) +
          Pass::bytes_needed(config, reply_limits(limits)) + sizeof(int32_t) * limits.sequences * max_blocks(limits) +
          (offloaded ? offload_scratch_bytes(expert_layout(checkpoint), limits.reply_rows) : 0);
@@ -67,11 +79,17 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
       weights_(backend.device(), checkpoint, experts_->first_reads(), threads, progress),
       cache_(backend.device(), page_layout(config_, limits.cache_format), arena_.data(), limits.pages, limits.sequences,
              max_blocks(limits)),
-      decoder_(backend, config_, weights_.dense(), *experts_, cache_, max_rows(limits)),
+      decoder_(backend, config_, weights_.dense(), *experts_, cache_, limits.reply_rows),
+      prompt_decoder_(backend, config_, weights_.dense(), *experts_, cache_, tile_rows(limits),
+                      tower_scratch_bytes(checkpoint, limits)),
       head_(backend, config_, weights_.dense().head, limits.candidates, limits.reply_rows),
       prompt_(backend.device(), config_, prompt_limits(limits)),
       reply_(backend.device(), config_, reply_limits(limits)) {
-  backend.reserve(op_limits(config_, limits));
+  if (limits.media_rows > 0) {
+    media_ = std::make_unique<MediaFeed>(backend, checkpoint, tower_limits(limits), limits.media_rows,
+                                         prompt_decoder_.scratch(), threads);
+  }
+  backend.reserve(op_limits(checkpoint, limits));
   experts_->start();
 }
 
@@ -125,13 +143,30 @@ void Model::begin_prompt(std::span<const TokenRun> runs) {
   prompt_.assign(runs);
   experts_->begin_pass(prompt_.rows());
   prompt_.upload();
-  for (const Tile& tile : prompt_.tiles()) decoder_.embed(tile);
+  for (const Tile& tile : prompt_.tiles()) prompt_decoder_.embed(tile);
+  if (media_ && media_->begin(runs, prompt_.tiles().front().residual) && !media_->busy()) norm_embeddings();
   next_prompt_layer_ = 0;
+}
+
+void Model::advance_media() {
+  media_->advance();
+  if (!media_->busy()) norm_embeddings();
+  wait();
+  ++pulse_;
+}
+
+void Model::norm_embeddings() {
+  for (const Tile& tile : prompt_.tiles()) prompt_decoder_.norm_embeddings(tile);
+}
+
+void Model::abandon_prompt() {
+  if (media_) media_->abandon();
+  experts_->end_pass();
 }
 
 bool Model::advance_prompt() {
   for (const Tile& tile : prompt_.tiles()) {
-    decoder_.run_layer(tile, next_prompt_layer_);
+    prompt_decoder_.run_layer(tile, next_prompt_layer_);
     ++pulse_;
   }
   wait();

@@ -7,6 +7,7 @@
 
 #include "model/decoder.h"
 #include "model/head.h"
+#include "model/media_feed.h"
 
 namespace sluice {
 
@@ -24,6 +25,7 @@ struct ModelLimits {
   std::optional<ExpertTiers> tiers;                  // unless every expert stays on the device
   OffloadOptions offload;
   bool forced_picks = false;  // every run then has them
+  int media_rows = 0;         // that are kept encoded, and so the most in a segment; with none, the tower is not loaded
 };
 
 // A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
@@ -40,6 +42,7 @@ class Model {
 
   const ModelConfig& config() const { return config_; }
   const ModelLimits& limits() const { return limits_; }
+  const MediaFeed* media() const { return media_.get(); }  // null without a tower
   KvCache& cache() { return cache_; }
   // Makes the memory below cache().pages_spanned() the pages' own. It must come between taking a page and using it.
   void claim_pages();
@@ -50,9 +53,12 @@ class Model {
                                      const AdjustmentSource& adjustments = {});
 
   void begin_prompt(std::span<const TokenRun> runs);
+  // While this holds, the pass's media has to be encoded, a part at a time, before its first layer.
+  bool awaits_media() const { return media_ && media_->busy(); }
+  void advance_media();
   // Runs the pass's next layer, and waits. Returns true after the last.
   bool advance_prompt();
-  void abandon_prompt() { experts_->end_pass(); }
+  void abandon_prompt();
   // Samples some rows of the finished pass.
   std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests,
                                               const AdjustmentSource& adjustments = {});
@@ -68,6 +74,7 @@ class Model {
 
  private:
   std::unique_ptr<ExpertStore> make_store(const Checkpoint& checkpoint, int threads);
+  void norm_embeddings();
 
   Backend& backend_;
   ModelConfig config_;
@@ -78,7 +85,9 @@ class Model {
   std::unique_ptr<ExpertStore> experts_;
   Weights weights_;
   KvCache cache_;
-  Decoder decoder_;
+  Decoder decoder_;  // of replies, apart so that they can run while the tower has the other's scratch
+  Decoder prompt_decoder_;
+  std::unique_ptr<MediaFeed> media_;
   Head head_;
   Pass prompt_;
   int next_prompt_layer_ = 0;

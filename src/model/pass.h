@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/forced_picks.h"
+#include "base/media_segment.h"
 #include "checkpoint/config.h"
 #include "device/device.h"
 #include "ops/rows.h"
@@ -16,6 +17,7 @@ struct TokenRun {
   int first_position = 0;
   int sequence = 0;
   const ForcedPicks* forced_picks = nullptr;
+  std::span<const PlacedMedia> media;  // the whole prompt's
 };
 
 // As many of a pass's rows as the operations take at once.

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "checkpoint/hollow_checkpoint.h"
+#include "checkpoint/tower.h"
 #include "support/errors.h"
 #include "support/files.h"
 
@@ -267,6 +268,44 @@ TEST_F(Binding, AcceptsHarmlessDifferences) {
   set("language_model.model.mtp.", {{"layers.0.norm.weight", "BF16", {256}}});
   write_bytes(folder_.path() / "dspark/model.safetensors", "not read");
   EXPECT_EQ(open()->weights().layers[2].router->dtype(), Dtype::kBf16);
+}
+
+TEST_F(Binding, FindsTheTowerInEveryPublishedFormat) {
+  for (const auto& [name, format] : checkpoint_formats()) {
+    config_ = config_of({.format = format});
+    tensors_ = tensors_of(config_, format);
+    const auto checkpoint = open();
+    ASSERT_NE(checkpoint->weights().tower, nullptr) << name << ": " << checkpoint->weights().tower_fault;
+    EXPECT_EQ(checkpoint->weights().tower->tensors.size(), 11 + 2 * 16);
+  }
+}
+
+TEST_F(Binding, ReadsTheReleasesTowers) {
+  if (!real_folder()) GTEST_SKIP() << kNoRealFolder;
+  for (const std::string name : {"MiniMax-M3", "MiniMax-M3.1-Flash"}) {
+    const std::string config = read_real_file(name + "/config.json");
+    const TowerSettings settings = parse_tower_settings(
+        config, read_real_file(name + "/preprocessor_config.json"), name,
+        parse_vision_config(config, name).value_or(VisionConfig{}), parse_model_config(config, name));
+    EXPECT_EQ(settings.input, VisionInput{.is_m31 = name != "MiniMax-M3"});
+    EXPECT_EQ(std::tuple(settings.heads, settings.norm_epsilon, settings.rope_base), std::tuple(16, 1e-5F, 1e4F));
+    EXPECT_EQ(settings.pixel_mean, TowerSettings{}.pixel_mean);
+    EXPECT_EQ(settings.pixel_deviation, TowerSettings{}.pixel_deviation);
+  }
+}
+
+TEST_F(Binding, ServesTextWithATowerThatIsAbsentOrCannotBeUsed) {
+  const auto fault = [&] {
+    const auto checkpoint = open();
+    EXPECT_EQ(checkpoint->weights().tower, nullptr);
+    return checkpoint->weights().tower_fault;
+  };
+  config_ = replaced(config_, R"("rope_mode": "3d")", R"("rope_mode": "2d")");
+  EXPECT_NE(fault().find("vision_config.rope_mode"), std::string::npos);
+  set("patch_merge_mlp.linear_1.weight", {{"", "F8_E4M3", {256, 1024}}});
+  EXPECT_NE(fault().find("should be BF16 [256, 1024]"), std::string::npos);
+  for (const char* part : {"vision_tower.", "multi_modal_projector.", "patch_merge_mlp."}) set(part, {});
+  EXPECT_EQ(fault(), "");
 }
 
 TEST_F(Binding, NamesAMissingTensor) {

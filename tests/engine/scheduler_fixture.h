@@ -54,7 +54,10 @@ class SchedulerFixture : public BackendTest {
   }
 
   // Only layers and steps take time, so every schedule is the same on every machine.
-  Pacer::Duration now() const { return counters().prompt_layers * layer_time_ + counters().steps * step_time_; }
+  Pacer::Duration now() const {
+    const int64_t tower_parts = model_->media() != nullptr ? model_->media()->counters().advances : 0;
+    return (counters().prompt_layers + tower_parts) * layer_time_ + counters().steps * step_time_;
+  }
   const Scheduler::Counters& counters() const { return scheduler_->counters(); }
   const PrefixCache::Counters& moves() const { return scheduler_->cache().counters(); }
   int64_t pauses() const { return scheduler_->stats().preemptions; }

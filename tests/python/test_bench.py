@@ -64,6 +64,18 @@ def test_a_prompt_beside_a_stream_and_replayed_agents(sluice):
     assert (sum(others[:3]), others[3:]) == (2 * 4096, [4608] * 3)
 
 
+def test_images_are_encoded_afresh_in_every_run(sluice):
+    run = bench(sluice, {"--tests": "vision", "--image-tokens": "12,35", "--repeats": 2}, "--json")
+    assert run.returncode == 0, run.stderr
+    small, large = json.loads(run.stdout)["results"]
+    assert [(result["test"], result["computed_tokens"]) for result in (small, large)] == [
+        ("vision", 12),
+        ("vision", 35),
+    ]
+    assert 0 < large["seconds"] < large["first_token_seconds"]
+    assert large["flops"] > small["flops"] * 35 / 12 > 0
+
+
 @pytest.mark.parametrize(
     ("changes", "status", "complaint"),
     [

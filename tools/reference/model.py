@@ -57,23 +57,29 @@ def load_model(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
 
 
 class ScoredPrompt:
-    """A prompt that has been through the model once, after which any number of replies can be scored."""
+    """A prompt that has been through the model once, after which any number of replies can be scored.
 
-    def __init__(self, model: torch.nn.Module, prompt: list[int]) -> None:
+    `media` has the rows that replace the embeddings at some positions.
+    """
+
+    def __init__(self, model: torch.nn.Module, prompt: list[int], media: dict[int, torch.Tensor] | None = None) -> None:
         self._model = model
         self._cache = DynamicCache(config=model.config)
         self._last_token = prompt[-1]
-        self.logprobs = self._score(prompt, self._cache)  # of prompt[1:]
+        self.logprobs = self._score(prompt, self._cache, media or {})  # of prompt[1:]
 
     def reply_logprobs(self, reply: list[int]) -> torch.Tensor:
-        return self._score([self._last_token, *reply], copy.deepcopy(self._cache))
+        return self._score([self._last_token, *reply], copy.deepcopy(self._cache), {})
 
     @torch.no_grad()
-    def _score(self, tokens: list[int], cache: DynamicCache) -> torch.Tensor:
+    def _score(self, tokens: list[int], cache: DynamicCache, media: dict[int, torch.Tensor]) -> torch.Tensor:
         """Adds all but the last token to the cache, and returns the log-probabilities of all but the first."""
         ids = torch.tensor(tokens)
+        embeddings = self._model.get_input_embeddings()(ids)
+        for position, row in media.items():
+            embeddings[position] = row
         logprobs = []
-        for inputs, targets in zip(ids[:-1].split(CHUNK_TOKENS), ids[1:].split(CHUNK_TOKENS), strict=True):
-            logits = self._model(inputs[None], past_key_values=cache, use_cache=True).logits[0]
+        for inputs, targets in zip(embeddings[:-1].split(CHUNK_TOKENS), ids[1:].split(CHUNK_TOKENS), strict=True):
+            logits = self._model(inputs_embeds=inputs[None], past_key_values=cache, use_cache=True).logits[0]
             logprobs.append(logits.double().log_softmax(-1).gather(1, targets[:, None])[:, 0])
         return torch.cat(logprobs)
