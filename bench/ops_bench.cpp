@@ -214,18 +214,15 @@ class OpsBench {
     const auto* pixels = reinterpret_cast<const uint8_t*>(pool_.get());
     VisionOps& ops = backend_->vision();
 
-    time("tower attention", patches, {0, 4.0 * patches * patches * kWidth}, [&](int) {
-      ops.attention({heads, 0, patches});
-    });
+    time("tower attention", patches, {0, 4.0 * patches * patches * kWidth},
+         [&](int) { ops.attention({heads, 0, patches}); });
     time("tower patches", rows, {bytes * kPatchValues / kWidth}, [&](int) {
       ops.cut_patches({heads.grid, 0, rows, pixels, 1, 14, 2, {}, {1, 1, 1}, 3, outputs(), kPatchValues});
     });
-    time("tower bias and GELU", rows, {8 * bytes}, [&](int) {
-      ops.add_bias({rows, 4 * kWidth, outputs(), vector.data(), true});
-    });
-    time("tower heads", rows, {6 * bytes}, [&](int) {
-      ops.prepare_heads({heads, 0, rows, inputs(), vector.data(), turns.data()});
-    });
+    time("tower bias and GELU", rows, {8 * bytes},
+         [&](int) { ops.add_bias({rows, 4 * kWidth, outputs(), vector.data(), true}); });
+    time("tower heads", rows, {6 * bytes},
+         [&](int) { ops.prepare_heads({heads, 0, rows, inputs(), vector.data(), turns.data()}); });
     time("tower layer norm", rows, {4 * bytes}, [&](int) {
       ops.layer_norm({rows, kWidth, kWidth, heads.queries, inputs(), outputs(), vector.data(), vector.data(),
                       vector.data(), 1e-5F});

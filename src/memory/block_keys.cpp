@@ -10,7 +10,7 @@ std::vector<Digest> block_keys(std::span<const TokenId> prompt, std::string_view
                                std::span<const PlacedMedia> media) {
   std::multimap<size_t, std::pair<const MediaSegment*, int>> groups;  // by the block that they start in
   for (const auto& [segment, starts] : media) {
-    for (const int start : starts) groups.insert({start / kBlockTokens, {segment.get(), start}});
+    for (const int start : starts) groups.emplace(start / kBlockTokens, std::pair(segment.get(), start));
   }
   std::vector<Digest> keys(prompt.size() / kBlockTokens);
   Digest before = Digester().text(salt).finish();

@@ -125,11 +125,8 @@ void Tower::begin(const MediaSegment& segment, std::span<std::byte> scratch, Sin
   for (const TowerLayerWeights& layer : weights_.layers) {
     const NormWeights next_norm = &layer == &weights_.layers.back() ? NormWeights{} : (&layer + 1)->attention_norm;
     add_stage([this, &layer](Tile part) { project_heads(part, layer); }, tile);
-    add_stage(
-        [this](Tile part) {
-          ops_.attention({heads_, part.first, part.rows});
-        },
-        device.is_gpu() ? grid.patches() : tile);
+    add_stage([this](Tile part) { ops_.attention({heads_, part.first, part.rows}); },
+              device.is_gpu() ? grid.patches() : tile);
     add_stage([this, &layer, next_norm](Tile part) { feed_forward(part, layer, next_norm); }, tile);
     if (device.is_gpu()) work_.emplace_back();
   }

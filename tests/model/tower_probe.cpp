@@ -22,7 +22,17 @@ void encode(const Checkpoint& checkpoint, Backend& backend, const MediaSegment& 
   if (!checkpoint.weights().tower) throw Error("there is no tower: " + checkpoint.weights().tower_fault);
   const TowerLimits limits{.segment_rows = segment.rows(checkpoint.weights().tower->settings.input),
                            .tile_patches = 512};
-  backend.reserve({.hidden_width = kWidthMultiple, .prompt_inputs = Tower::prompt_inputs(checkpoint, limits)});
+  backend.reserve({.prompt_rows = 1,
+                   .reply_rows = 1,
+                   .hidden_width = kWidthMultiple,
+                   .widest_input = kWidthMultiple,
+                   .expert_width = kWidthMultiple,
+                   .experts = 1,
+                   .picks_per_row = 1,
+                   .kv_heads = 1,
+                   .max_blocks = 1,
+                   .vocabulary = 1,
+                   .prompt_inputs = Tower::prompt_inputs(checkpoint, limits)});
   Tower tower(backend, checkpoint, limits, usable_cores());
   tower.check(segment);
 

@@ -36,7 +36,7 @@ def tight(sluice, folder, device):
     """Flags that leave room for about a third of the experts in each memory."""
     if device == "cpu":
         return ["--host-memory", f"{least_memory(sluice, folder, device, '--host-memory') + 2}M"]
-    return ["--gpu-memory", f"{least_memory(sluice, folder, device, '--gpu-memory') + 2}M", "--host-memory", "522M"]
+    return ["--gpu-memory", f"{least_memory(sluice, folder, device, '--gpu-memory') + 2}M", "--host-memory", "538M"]
 
 
 def complete(server, seed, prompt_tokens=2200):

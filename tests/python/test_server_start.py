@@ -88,7 +88,7 @@ def test_a_damaged_file_is_named_before_the_weights_are_read(sluice, folder, pat
 
 def test_a_model_too_large_for_the_machine_is_refused_with_the_shortfall(sluice):
     line = failure_of(sluice, "serve", "synthetic:full", "--device", "cpu", "--host-memory", "1G", "--port", 0)
-    assert re.search(r"does not fit: it needs at least 19\.\d GiB .* GiB short", line)
+    assert re.search(r"does not fit: it needs at least 22\.\d GiB .* GiB short", line)
 
 
 def test_threads_that_the_system_refuses_are_reported(sluice):

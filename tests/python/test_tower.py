@@ -1,7 +1,7 @@
 """The vision tower against transformers', on small checkpoints of random weights.
 
-The truth is transformers in fp32, and the yardstick is how far transformers in bf16 is from it. Sluice rounds no more
-often than that does, so its relative error may be only a little larger, over all rows and in the worst one.
+The truth is transformers in fp32, and the yardstick is how far transformers in bf16 is from it. Sluice rounds about as
+often as that does, so its relative error may be only a little larger, over all rows and in the worst one.
 """
 
 import functools

@@ -73,9 +73,11 @@ class Tower:
         return rows
 
     def _require_columns_to_matter(self) -> None:
-        """transformers 5.17.0 leaves a patch's column out of RoPE, so that swapping two squares only swaps their rows."""
+        """transformers 5.17.0 leaves a patch's column out of RoPE: moving squares along only moves their rows."""
         side = self._config.patch_size * self._config.spatial_merge_size
         image = torch.randint(256, (1, side, 8 * side, 3), generator=torch.Generator().manual_seed(0))
         rows, rolled = self.encode(image).float(), self.encode(image.roll(3 * side, 2)).float()
         if self._parts["tower"].dtype == torch.float32 and torch.allclose(rows.roll(3, 0), rolled, atol=1e-4):
-            raise RuntimeError(f"the vision RoPE of transformers {transformers.__version__} is wrong; use the pinned one")
+            raise RuntimeError(
+                f"the vision RoPE of transformers {transformers.__version__} is wrong; use the pinned one"
+            )
