@@ -73,7 +73,7 @@ MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const Eng
   if (loads_tower(checkpoint, options)) {
     needs.tower_bytes = measure_tower(checkpoint).bytes;
     needs.dense_bytes += needs.tower_bytes;
-    needs.media_bytes = MediaCache::bytes_needed(kCachedMediaRows, config.hidden_width);
+    needs.media_bytes = TowerCache::bytes_needed(kCachedMediaRows, config.hidden_width);
   }
   if (options.gpu_expert_percent) needs.gpu_experts = needs.experts * *options.gpu_expert_percent / 100;
   return needs;

@@ -1,3 +1,3 @@
 sluice_layer(model SOURCES decoder.cpp head.cpp loader.cpp model.cpp pass.cpp row_reader.cpp weights.cpp
-  media_cache.cpp media_feed.cpp tower.cpp tower_weights.cpp
+  tower_cache.cpp media_feed.cpp tower.cpp tower_weights.cpp
   USES base checkpoint device ops memory experts)

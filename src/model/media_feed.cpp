@@ -68,7 +68,7 @@ void MediaFeed::want(const std::shared_ptr<const MediaSegment>& segment, const P
 }
 
 bool MediaFeed::fill_from_cache(const Wanted& wanted) {
-  const MediaCache::Pieces* pieces = cache_.find(wanted.segment->digest());
+  const TowerCache::Pieces* pieces = cache_.find(wanted.segment->digest());
   if (pieces == nullptr) return false;
   for (const Place& place : wanted.places) cache_.read(*pieces, place.first_row, place.rows, place.embeddings);
   return true;

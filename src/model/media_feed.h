@@ -2,9 +2,9 @@
 
 #include <deque>
 
-#include "model/media_cache.h"
 #include "model/pass.h"
 #include "model/tower.h"
+#include "model/tower_cache.h"
 
 namespace sluice {
 
@@ -55,9 +55,9 @@ class MediaFeed {
   Tower tower_;
   size_t width_;
   std::span<std::byte> scratch_;
-  MediaCache cache_;
+  TowerCache cache_;
   std::deque<Wanted> wanted_;
-  MediaCache::Pieces filling_;  // for the first of those, once it has begun
+  TowerCache::Pieces filling_;  // for the first of those, once it has begun
   Counters counters_;
 };
 

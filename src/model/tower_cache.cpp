@@ -1,4 +1,4 @@
-#include "model/media_cache.h"
+#include "model/tower_cache.h"
 
 #include <algorithm>
 #include <numeric>
@@ -6,7 +6,7 @@
 
 namespace sluice {
 
-MediaCache::MediaCache(Device& device, int rows, int width)
+TowerCache::TowerCache(Device& device, int rows, int width)
     : device_(device),
       width_(width),
       memory_(device.allocate_staging(bytes_needed(rows, width))),
@@ -14,14 +14,14 @@ MediaCache::MediaCache(Device& device, int rows, int width)
   std::iota(free_.begin(), free_.end(), 0);
 }
 
-const MediaCache::Pieces* MediaCache::find(const Digest& digest) {
+const TowerCache::Pieces* TowerCache::find(const Digest& digest) {
   const auto found = by_digest_.find(digest);
   if (found == by_digest_.end()) return nullptr;
   entries_.splice(entries_.begin(), entries_, found->second);
   return &found->second->pieces;
 }
 
-MediaCache::Pieces MediaCache::take(int rows) {
+TowerCache::Pieces TowerCache::take(int rows) {
   const int count = ceil_div(rows, kPieceRows);
   while (std::ssize(free_) < count) {
     give_back(entries_.back().pieces);
@@ -34,15 +34,15 @@ MediaCache::Pieces MediaCache::take(int rows) {
   return pieces;
 }
 
-void MediaCache::keep(const Digest& digest, Pieces pieces) {
+void TowerCache::keep(const Digest& digest, Pieces pieces) {
   entries_.push_front({digest, std::move(pieces)});
   by_digest_.emplace(digest, entries_.begin());
 }
 
-void MediaCache::give_back(const Pieces& pieces) { free_.insert(free_.end(), pieces.begin(), pieces.end()); }
+void TowerCache::give_back(const Pieces& pieces) { free_.insert(free_.end(), pieces.begin(), pieces.end()); }
 
 template <typename Copy>
-void MediaCache::for_each_part(const Pieces& pieces, int first_row, int rows, const Copy& copy) {
+void TowerCache::for_each_part(const Pieces& pieces, int first_row, int rows, const Copy& copy) {
   const int end_row = first_row + rows;
   for (int row = first_row; row < end_row;) {
     int next = row / kPieceRows + 1;
@@ -55,12 +55,12 @@ void MediaCache::for_each_part(const Pieces& pieces, int first_row, int rows, co
   }
 }
 
-void MediaCache::write(const Pieces& pieces, int first_row, int rows, const Bf16* from) {
+void TowerCache::write(const Pieces& pieces, int first_row, int rows, const Bf16* from) {
   for_each_part(pieces, first_row, rows,
                 [&](std::byte* part, size_t offset, size_t bytes) { device_.copy(part, from + offset, bytes); });
 }
 
-void MediaCache::read(const Pieces& pieces, int first_row, int rows, Bf16* to) {
+void TowerCache::read(const Pieces& pieces, int first_row, int rows, Bf16* to) {
   for_each_part(pieces, first_row, rows,
                 [&](const std::byte* part, size_t offset, size_t bytes) { device_.copy(to + offset, part, bytes); });
 }

@@ -12,13 +12,13 @@ namespace sluice {
 
 // The tower's rows for the segments that were used last, in staging memory. Its copies are queued on the device, so
 // room that is given up can be written again at once.
-class MediaCache {
+class TowerCache {
  public:
   static constexpr int kPieceRows = 32;
   using Pieces = std::vector<int>;  // a segment's, in order
 
   static uint64_t bytes_needed(int rows, int width) { return sizeof(Bf16) * round_up(rows, kPieceRows) * width; }
-  MediaCache(Device& device, int rows, int width);
+  TowerCache(Device& device, int rows, int width);
 
   // Null if it is absent. The result lasts until the next take().
   const Pieces* find(const Digest& digest);
