@@ -1,7 +1,8 @@
 """The vision tower against transformers', on small checkpoints of random weights.
 
 The truth is transformers in fp32, and the yardstick is how far transformers in bf16 is from it. Sluice rounds about as
-often as that does, so its relative error may be only a little larger, over all rows and in the worst one.
+often as that does, so its relative error may be only a little larger, over all rows and in the worst one. Through
+the server, log-probabilities are held to the limits of test_against_transformers.py.
 """
 
 import functools
@@ -11,7 +12,11 @@ import subprocess
 import pytest
 import torch
 
+from media_client import asking, image_part, saved, video_part
+from reference.model import ScoredPrompt, load_model
 from reference.tower import Tower
+from test_against_transformers import Error
+from test_video import encoded
 
 WHOLE_LIMIT = 1.25
 ROW_LIMIT = 1.5
@@ -94,3 +99,93 @@ def test_the_comparison_fails_when_only_the_positions_differ(is_close):
     tall = wide.view(1, 2, 28, 2, 168, 3).transpose(2, 3).reshape(1, 112, 168, 3)
     assert torch.equal(tall[0, 28:56], wide[0, :28, 168:])
     assert not is_close("release's heads", wide, tall)
+
+
+IMAGE = noise(1, 308, 420)
+VIDEO = noise(9, 168, 196)  # two segments, the second of one frame
+SAMPLING = {"max_tokens": 96, "ignore_eos": True, "temperature": 1, "top_p": 1, "seed": 1}
+SCORING = {"logprobs": True, "return_token_ids": True}
+
+
+@pytest.fixture(scope="session")
+def folder(synth):
+    return synth("--layers", 3, "--seed", 1)
+
+
+@pytest.fixture(scope="session")
+def server(serve, folder, device):
+    """Its passes end inside the image and inside the video's first segment."""
+    with serve(folder, "--device", device, "--max-model-len", 2048, "--max-num-batched-tokens", 128) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def question(tmp_path_factory):
+    """`question(image, **fields)` is about that image and the video. Both are lossless, and keep their sizes."""
+    video = encoded(tmp_path_factory.mktemp("video") / "noise.mkv", VIDEO.numpy(), 1, "-c:v", "png")
+
+    def ask(image, **fields):
+        text = {"type": "text", "text": "What do these two have in common, if anything? "}
+        return asking(
+            text, image_part(saved(image[0].numpy())), video_part(video), text, **SAMPLING, **SCORING, **fields
+        )
+
+    return ask
+
+
+def parts_that_differ(folder, answer, segments):
+    prompt, (choice,) = answer["prompt_token_ids"], answer["choices"]
+    config = json.loads((folder / "config.json").read_text())
+    places = [
+        at for at, token in enumerate(prompt) if token in (config["image_token_index"], config["video_token_index"])
+    ]
+
+    def scores(dtype):
+        tower = Tower(folder, dtype)
+        media = dict(zip(places, torch.cat([tower.encode(segment) for segment in segments]), strict=True))
+        scored = ScoredPrompt(load_model(folder, dtype), prompt, media)
+        return {"prompt": scored.logprobs[places[0] :], "reply": scored.reply_logprobs(choice["token_ids"])}
+
+    entries = zip(prompt[1:], answer["prompt_logprobs"][1:], strict=True)
+    served = {
+        "prompt": torch.tensor([entry[str(token)]["logprob"] for token, entry in entries])[places[0] :],
+        "reply": torch.tensor([entry["logprob"] for entry in choice["logprobs"]["content"]]),
+    }
+    exact, rounded = scores(torch.float32), scores(torch.bfloat16)
+    differing = []
+    for part, truth in exact.items():
+        error, yardstick = Error.of(served[part], truth), Error.of(rounded[part], truth)
+        print(f"{part:>8}: Sluice {error}; transformers in bf16 {yardstick}")
+        if not error.is_about(yardstick):
+            differing.append(part)
+    return differing
+
+
+def test_logprobs_with_an_image_and_a_video_are_as_close_as_transformers_own_bf16(server, folder, question):
+    answer = server.post("/v1/chat/completions", question(IMAGE, prompt_logprobs=0))
+    assert parts_that_differ(folder, answer, [IMAGE, *VIDEO.split(8)]) == []
+    assert parts_that_differ(folder, answer, [IMAGE.flip(2), *VIDEO.split(8)]) == ["prompt", "reply"]
+
+
+def test_an_image_that_differs_in_one_value_shares_no_page(server, folder, question):
+    def reply_and_cached_tokens(image):
+        answer = server.post("/v1/chat/completions", question(image, cache_salt="pages"))
+        return answer["choices"][0]["logprobs"], answer["usage"]["prompt_tokens_details"]["cached_tokens"], answer
+
+    first, cached, answer = reply_and_cached_tokens(IMAGE)
+    assert cached == 0
+    prompt = answer["prompt_token_ids"]
+    again, cached, _ = reply_and_cached_tokens(IMAGE)
+    assert (again, cached) == (first, (len(prompt) - 1) // 128 * 128)
+
+    changed = IMAGE.clone()
+    changed[0, -1, -1, -1] ^= 128
+    other, cached, _ = reply_and_cached_tokens(changed)
+    assert other != first
+    assert cached == prompt.index(json.loads((folder / "config.json").read_text())["image_token_index"]) // 128 * 128
+
+
+def test_the_tower_is_not_loaded_when_no_media_is_allowed(server, serve, folder):
+    assert "vision: the tower is" in server.log
+    with serve(folder, "--device", "cpu", "--limit-mm-per-prompt", '{"image": 0, "video": 0}') as blind:
+        assert "vision:" not in blind.log
