@@ -16,6 +16,7 @@ struct CheckpointSource {
   std::function<std::optional<std::string>(const std::string& file_name)> read_file;
   // Called once the config has been accepted, so that another model is refused as such.
   std::function<Shards(const ModelConfig& config)> open_tensors;
+  std::optional<std::string> folder;
 };
 
 // The one implementation of Checkpoint, so every source passes the same checks.
@@ -29,6 +30,7 @@ class BoundCheckpoint final : public Checkpoint {
   const GenerationDefaults& generation_defaults() const override { return defaults_; }
   const StoredModel& weights() const override { return weights_; }
   std::optional<std::string> read_file(const std::string& file_name) const override;
+  std::optional<std::string> folder() const override { return source_.folder; }
 
   const TensorTable& tensors() const { return shards_.tensors; }
 

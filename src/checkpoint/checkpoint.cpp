@@ -85,6 +85,7 @@ std::unique_ptr<BoundCheckpoint> open_folder(const fs::path& folder) {
         return read_text_file(folder / file_name);
       },
       .open_tensors = [folder](const ModelConfig& /*config*/) { return open_shards(folder); },
+      .folder = folder,
   });
 }
 

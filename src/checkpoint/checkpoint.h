@@ -108,6 +108,7 @@ class Checkpoint {
   virtual const StoredModel& weights() const = 0;
   // The text of a file beside the weights, such as "tokenizer.json", less any byte-order mark.
   virtual std::optional<std::string> read_file(const std::string& file_name) const = 0;
+  virtual std::optional<std::string> folder() const { return std::nullopt; }  // a synthetic one has none
 };
 
 // `model` is a folder, or "synthetic:tiny", "synthetic:slice" or "synthetic:full", whose random weights are made as

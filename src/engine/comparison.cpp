@@ -19,48 +19,6 @@ namespace {
 constexpr int kHeadRows = 32;
 constexpr int kTileRows = 2048;
 
-// A model gives samples, and never its logits. This back end copies them out in place of sampling.
-class LogitTap final : public Backend {
- public:
-  explicit LogitTap(Backend& inner) : inner_(inner) {}
-
-  // Of the last call that sampled.
-  std::span<float> logits(int row) { return std::span(logits_).subspan(row * stride_, vocabulary_); }
-
-  void sample(const SampleArgs& args) override {
-    stride_ = args.logit_stride;
-    vocabulary_ = args.vocabulary;
-    logits_.resize(args.rows * stride_);
-    device().synchronize();
-    device().copy_now(logits_.data(), args.logits, logits_.size() * sizeof(float));
-  }
-
-  Device& device() override { return inner_.device(); }
-  std::string description() const override { return inner_.description(); }
-  uint64_t scratch_bytes(const OpLimits& limits) const override { return inner_.scratch_bytes(limits); }
-  void reserve(const OpLimits& limits) override { inner_.reserve(limits); }
-  void gather(const GatherArgs& args) override { inner_.gather(args); }
-  void add_norm(const AddNormArgs& args) override { inner_.add_norm(args); }
-  void linear(const LinearArgs& args) override { inner_.linear(args); }
-  void prepare_heads(const PrepareHeadsArgs& args) override { inner_.prepare_heads(args); }
-  void select_blocks(const SelectBlocksArgs& args) override { inner_.select_blocks(args); }
-  void attention(const AttentionArgs& args) override { inner_.attention(args); }
-  void route(const RouteArgs& args) override { inner_.route(args); }
-  void expert_mlp(const ExpertMlpArgs& args) override { inner_.expert_mlp(args); }
-  void post_picks(const ExpertMailArgs& args) override { inner_.post_picks(args); }
-  void receive_plan(const ExpertMailArgs& args) override { inner_.receive_plan(args); }
-  void collect_picks(const ExpertMailArgs& args) override { inner_.collect_picks(args); }
-  VisionOps& vision() override { return inner_.vision(); }
-  void read_memory(std::span<const std::byte> memory) override { inner_.read_memory(memory); }
-  double multiply_registers() override { return inner_.multiply_registers(); }
-
- private:
-  Backend& inner_;
-  std::vector<float> logits_;
-  size_t stride_ = 0;
-  size_t vocabulary_ = 0;
-};
-
 ModelLimits limits_of_one_pass(const Checkpoint& checkpoint, int rows, bool gpu) {
   ModelLimits limits{.prompt_rows = rows,
                      .reply_rows = kHeadRows,
@@ -95,8 +53,7 @@ void predict(Backend& backend, const Checkpoint& checkpoint, std::span<const Tok
              const std::function<void(int row, std::span<const float> logprobs)>& use) {
   const auto rows = static_cast<int>(tokens.size());
   const ModelLimits limits = limits_of_one_pass(checkpoint, rows, backend.device().is_gpu());
-  LogitTap tap(backend);
-  Model model(tap, checkpoint, limits, usable_cores(), {});
+  Model model(backend, checkpoint, limits, usable_cores(), {});
   std::vector<int32_t> pages(limits.pages);
   std::ranges::generate(pages, [&] { return model.cache().take_page(); });
   model.claim_pages();
@@ -110,7 +67,7 @@ void predict(Backend& backend, const Checkpoint& checkpoint, std::span<const Tok
     std::iota(chosen.begin(), chosen.end(), first);
     model.sample_prompt(chosen, std::vector<SampleRequest>(chosen.size()));
     pool.for_each(std::ssize(chosen), [&](int64_t index, int /*thread*/) {
-      const std::span logits = tap.logits(static_cast<int>(index));
+      std::vector<float> logits = model.logits(static_cast<int>(index));
       if (!turn_into_logprobs(logits))
         fail("{} gives logits that are not finite, after token {}", checkpoint.name(), chosen[index]);
       use(chosen[index], logits);

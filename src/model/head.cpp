@@ -81,6 +81,13 @@ std::span<const SampleResult> Head::sample(const AdjustmentSource& source) {
   return {results_.host(), count_};
 }
 
+std::vector<float> Head::logits(int row) const {
+  std::vector<float> values(vocabulary_);
+  backend_.device().copy_now(values.data(), logits_.data() + ptrdiff_t{row} * weights_.shape.rows,
+                             values.size() * sizeof(float));
+  return values;
+}
+
 const LogitAdjustment* Head::upload_adjustments(std::span<const LogitAdjustment> adjustments) {
   if (std::ranges::none_of(adjustments, &LogitAdjustment::changes_anything)) return nullptr;
   if (adjustments.size() != count_) fail("{} adjustments for {} rows", adjustments.size(), count_);

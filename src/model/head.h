@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "checkpoint/config.h"
 #include "ops/backend.h"
@@ -29,6 +30,10 @@ class Head {
 
   // Samples those logits, and waits. `source` may be empty. The results last until the next call.
   std::span<const SampleResult> sample(const AdjustmentSource& source);
+
+  std::vector<float> logits(int row) const;
+  // For a drafter, which borrows the head between steps: [capacity][the weights' rows].
+  float* logit_memory() const { return logits_.data(); }
 
  private:
   // Queues one copy of all that the adjustments point to, and returns them as the device has them.

@@ -63,6 +63,9 @@ class Model {
   std::span<const SampleResult> sample_prompt(std::span<const int32_t> rows, std::span<const SampleRequest> requests,
                                               const AdjustmentSource& adjustments = {});
 
+  // Of a row that the last call sampled. Any number of threads may ask at once.
+  std::vector<float> logits(int row) const { return head_.logits(row); }
+
   // Waits for what was queued.
   void wait() { backend_.device().synchronize(); }
 

@@ -19,6 +19,7 @@
 namespace sluice {
 
 class VisionOps;  // in ops/vision.h
+class DraftOps;   // in ops/drafting.h
 
 // The largest calls that a back end must have scratch memory for.
 struct OpLimits {
@@ -63,6 +64,7 @@ class Backend {
   virtual void collect_picks(const ExpertMailArgs& args) = 0;
   virtual void sample(const SampleArgs& args) = 0;
   virtual VisionOps& vision() = 0;
+  virtual DraftOps& draft_ops() = 0;
 
   // For measuring the machine's ceilings. The first only reads the device's or staging memory. The second only
   // multiplies, and returns how many floating-point operations it queued: none, if the back end has no such probe.

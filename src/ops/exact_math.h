@@ -31,16 +31,17 @@ SLUICE_HOST_DEVICE float exact_exp(float x) {
 
 SLUICE_HOST_DEVICE float exact_sigmoid(float x) { return 1.0F / (1.0F + exact_exp(-x)); }
 
-// SwiGLU-OAI. The comparisons are written so that a NaN passes through them.
+// SwiGLU-OAI, or with no limit and no offset a plain gate. The comparisons are written so that a NaN passes through.
 struct Swiglu {
   float alpha = 0;
   float limit = 0;
+  float offset = 1;
 
   SLUICE_HOST_DEVICE float operator()(float gate, float up) const {
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up;
     up = up < -limit ? -limit : up;
-    return gate * exact_sigmoid(alpha * gate) * (up + 1.0F);
+    return gate * exact_sigmoid(alpha * gate) * (up + offset);
   }
 };
 

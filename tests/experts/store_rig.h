@@ -89,6 +89,7 @@ class FaultyBackend final : public Backend, private Device {
   void collect_picks(const ExpertMailArgs& args) override { real_.collect_picks(args); }
   void sample(const SampleArgs& args) override { real_.sample(args); }
   VisionOps& vision() override { return real_.vision(); }
+  DraftOps& draft_ops() override { return real_.draft_ops(); }
   void read_memory(std::span<const std::byte> memory) override { real_.read_memory(memory); }
   double multiply_registers() override { return real_.multiply_registers(); }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops/cpu/drafting.h"
 #include "ops/cpu/operations.h"
 #include "ops/cpu/targets.h"
 #include "ops/cpu/vision.h"
@@ -47,6 +48,7 @@ class CpuBackend final : public Backend {
   void collect_picks(const ExpertMailArgs& args) override { cpu::collect_picks(args); }
   void sample(const SampleArgs& args) override { cpu::sample(workspace(), args); }
   VisionOps& vision() override { return vision_; }
+  DraftOps& draft_ops() override { return *draft_ops_; }
 
   void read_memory(std::span<const std::byte> memory) override { cpu::read_memory(workspace(), memory); }
   double multiply_registers() override { return 0; }
@@ -63,6 +65,7 @@ class CpuBackend final : public Backend {
   size_t rotation_bytes_ = 0;
   ThreadPool pool_;
   cpu::CpuVision vision_{*target_.kernels, pool_};
+  std::unique_ptr<DraftOps> draft_ops_ = cpu::make_draft_ops(workspace());
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/cuda/drafting.h"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/vision.h"
 
@@ -73,6 +74,7 @@ class CudaBackend final : public Backend {
   void collect_picks(const ExpertMailArgs& args) override { cuda::collect_picks(context_, args); }
   void sample(const SampleArgs& args) override { cuda::sample(context_, args); }
   VisionOps& vision() override { return vision_; }
+  DraftOps& draft_ops() override { return draft_ops_; }
 
   void read_memory(std::span<const std::byte> memory) override { cuda::read_memory(context_, memory); }
   double multiply_registers() override { return multiply_registers_(context_); }
@@ -88,6 +90,7 @@ class CudaBackend final : public Backend {
   Buffer scratch_ = no_buffer();
   cuda::Context context_;
   cuda::CudaVision vision_{context_};
+  cuda::CudaDraftOps draft_ops_{context_};
   size_t (*gemm_scratch_bytes_)(const OpLimits&) = no_scratch;
   size_t (*attention_scratch_bytes_)(const OpLimits&) = no_scratch;
   double (*multiply_registers_)(const cuda::Context&) = cuda::portable_multiply_registers;

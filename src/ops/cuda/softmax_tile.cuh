@@ -29,10 +29,20 @@ struct SoftmaxTile {
                       (kv_head * kQueriesPerKvHead + lane_index() / 4) * kHeadWidth;
     queries.load(low, low + 8 * kHeadWidth);
   }
+  // Or for any 16 query vectors, of which these are the lane's.
+  __device__ __forceinline__ SoftmaxTile(const Bf16* low, const Bf16* high) { queries.load(low, high); }
 
   // Takes in the first `visible` (at least one) of kKeys staged keys and values. The others must be finite.
   template <int kKeys>
   __device__ __forceinline__ void attend(uint32_t keys, uint32_t values, int visible) {
+    attend_where<kKeys>(keys, values, [&](float (&scores)[kKeys / 8][4]) {
+      if (visible < kKeys) hide_from<kKeys>(visible, scores);
+    });
+  }
+
+  // The same, where `hide` lowers the scores of the keys that are not to count.
+  template <int kKeys, typename Hide>
+  __device__ __forceinline__ void attend_where(uint32_t keys, uint32_t values, Hide hide) {
     float scores[kKeys / 8][4] = {};
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
@@ -41,7 +51,7 @@ struct SoftmaxTile {
         queries.multiply(scores[eight], quarter, QueryTile::load_keys(keys, eight, quarter));
       }
     }
-    if (visible < kKeys) hide_from<kKeys>(visible, scores);
+    hide(scores);
     exponentiate<kKeys>(scores);
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {

@@ -4,6 +4,8 @@ target_sources(sluice_ops PRIVATE
   cuda/attention_reply.cu
   cuda/backend.cpp
   cuda/ceilings.cu
+  cuda/draft_choice.cu
+  cuda/draft_layers.cu
   cuda/expert_mail.cu
   cuda/expert_products.cu
   cuda/expert_reply.cu
