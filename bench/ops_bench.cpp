@@ -13,6 +13,7 @@
 #include "base/system.h"
 #include "base/units.h"
 #include "ops/backend.h"
+#include "ops/drafting.h"
 #include "ops/vision.h"
 
 namespace sluice {
@@ -68,6 +69,8 @@ class OpsBench {
       attention(rows, rows == prompt_rows_ ? 8192 : 4096, CacheFormat::kBf16);
       for (const CacheFormat format : kCacheFormats) attention(rows, kMaxBlocks * kBlockTokens, format);
     }
+    drafter("DSpark", 7, kKvHeads, 4096, 0);
+    drafter("DFlash2", 8, 2 * kKvHeads, 2048, 32);
     tower(48);
     if (device_.is_gpu()) tower(144);
     sample("greedy", {});
@@ -229,6 +232,62 @@ class OpsBench {
     });
     linear("tower up", rows, {WeightFormat::kBf16, 4 * kWidth, kWidth}, LinearOutput::kBf16);
     linear("tower down", rows, {WeightFormat::kBf16, kWidth, 4 * kWidth}, LinearOutput::kBf16);
+  }
+
+  // One block, after a full window. The pool's bytes are finite as bf16 and as floats.
+  void drafter(const std::string& name, int rows, int kv_heads, int window, int best) {
+    constexpr int kQueryHeads = 64;
+    constexpr int kRank = 256;
+    DraftOps& ops = backend_->draft_ops();
+    std::vector<int32_t> numbers(window + rows);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    const DeviceArray<int32_t> counting = upload(numbers);
+    const DeviceArray<int32_t> zeros = upload(std::vector<int32_t>(rows));
+    const DeviceArray<std::byte> scratch(device_, ops.attention_scratch_bytes(1, rows, kQueryHeads));
+    const int32_t* positions = counting.data() + window;
+    const int pages = window / kBlockTokens + 1;
+    const size_t page_bytes = plane_bytes(CacheFormat::kBf16) * 2 * kv_heads;
+    const Buffer planes = random_memory(8 * page_bytes * pages, 0x80FF80FF80FF80FF, 0x3F003F003F003F00);
+    const auto cache = [&](int call) {
+      return KvLayer{CacheFormat::kBf16, kv_heads,        planes.get() + page_bytes * pages * (call % 8),
+                     page_bytes,         counting.data(), pages};
+    };
+    std::vector<float> values(static_cast<size_t>(rows) * kVocabulary);
+    std::ranges::generate(values, [&] { return std::normal_distribution<float>(0, 2)(random_); });
+    const DeviceArray<float> floats = upload(values);
+    const DeviceArray<SampleRequest> request = upload(std::vector<SampleRequest>{{.temperature = 1, .top_p = 0.95F}});
+    const DeviceArray<uint64_t> shortlists(device_, static_cast<size_t>(rows) * kShortlistSize);
+    const DeviceArray<Draft> draft(device_, 1);
+    const auto* table = reinterpret_cast<const Bf16*>(pool_.get());
+
+    time(name + " tap", rows, {}, [&](int) { ops.keep_rows({rows, kHidden, inputs(), zeros.data(), outputs()}); });
+    time(name + " heads", rows, {}, [&](int call) {
+      ops.prepare_heads({rows,
+                         positions,
+                         zeros.data(),
+                         kQueryHeads,
+                         outputs(),
+                         floats.data(),
+                         floats.data(),
+                         1e-6F,
+                         best > 0 ? kHeadWidth : kRotaryWidth,
+                         {},
+                         cache(call)});
+    });
+    time(name + " attention", rows, {static_cast<double>(page_bytes) * pages}, [&](int call) {
+      ops.attention({1, rows, positions, zeros.data(), kQueryHeads, inputs(), kQueryHeads * kHeadWidth, window,
+                     cache(call), scratch.data(), outputs()});
+    });
+    time(name + " choice", rows, {}, [&](int call) {
+      ops.choose_drafts({1, rows, rows - kMaxDrafts, zeros.data(), request.data(), floats.data(), kVocabulary,
+                         kVocabulary, best, kRank, table, table + ptrdiff_t{call % 32} * kVocabulary * kRank, nullptr,
+                         inputs(), kHidden, best > 0 ? nullptr : floats.data(), floats.data(), shortlists.data(),
+                         draft.data()});
+    });
+    if (best == 0) return;
+    time(name + " convolution", rows, {}, [&](int) {
+      ops.convolve({rows, rows, kHidden, 16, inputs(), floats.data(), floats.data(), kHidden / 4, outputs()});
+    });
   }
 
   void sample(const char* name, SampleRequest request) {

@@ -49,6 +49,7 @@ GenerationRequest make_request(std::vector<TokenId> prompt, const ReplyOptions& 
                             .priority = options.priority,
                             .cache_salt = options.cache_salt};
   request.sampling.seed = options.seed ? *options.seed : random_bits();
+  if (!options.draft) request.draft_depth = 0;
   return request;
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "text/utf8.h"
 
@@ -51,6 +52,23 @@ class Page {
   std::string_view name_;
   std::string text_;
 };
+
+void report_drafts(const DraftCounters& drafts, Page& page) {
+  const auto sum = [](const auto& counts) { return std::reduce(counts.begin(), counts.end()); };
+  page.single("vllm:spec_decode_num_drafts_total", drafts.verified[0], "Rounds in which a request had drafts.");
+  page.single("vllm:spec_decode_num_draft_tokens_total", sum(drafts.verified), "Drafts that were verified.");
+  page.single("vllm:spec_decode_num_accepted_tokens_total", sum(drafts.accepted), "Drafts that were accepted.");
+  const auto by_position = [&](std::string_view name, const auto& counts, std::string_view help) {
+    page.family(name, "counter", help);
+    for (int place = 0; place < kMaxDrafts; ++place) {
+      page.sample(counts[place], "", fmt::format(R"(,position="{}")", place));
+    }
+  };
+  by_position("vllm:spec_decode_num_accepted_tokens_per_pos_total", drafts.accepted, "Accepted, by place in a round.");
+  by_position("sluice:spec_decode_num_draft_tokens_per_pos_total", drafts.verified, "Verified, by place in a round.");
+  page.single("sluice:drafter_passes_total", drafts.passes, "Times that the drafter ran.");
+  page.single("sluice:drafter_seconds_total", drafts.pass_seconds, "The time that it took.");
+}
 
 }  // namespace
 
@@ -114,6 +132,7 @@ std::string Metrics::report(std::string_view model_name, const EngineStats& engi
   page.single("sluice:cache_disk_failures_total", engine.disk_failures, "Pages that could not be read or written.");
   page.single("sluice:expert_hits_total", engine.experts.hits, "Expert picks that were in the device's memory.");
   page.single("sluice:expert_misses_total", engine.experts.misses, "Expert picks that were not.");
+  report_drafts(engine.drafts, page);
 
   const std::lock_guard lock(mutex_);
   page.single("sluice:requests_refused_total", refusals_, "Requests that found the queue full.");

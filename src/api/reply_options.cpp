@@ -49,6 +49,7 @@ ReplyOptions read_reply_options(const Field& body, const ServedModel& model) {
   ReplyOptions options{.sampling = read_sampling(body, model), .priority = read_priority(body["priority"])};
   if (const Field seed = body["seed"]) options.seed = seed.integer_bits();
   if (const Field salt = body["cache_salt"]) options.cache_salt = salt.string_within(kMaxSaltBytes);
+  options.draft = body["draft"].flag(true);
   return options;
 }
 

@@ -35,10 +35,11 @@ struct ReplyOptions {
   ReplyRules rules;
   int priority = 0;  // these two as in GenerationRequest
   std::string cache_salt;
+  bool draft = true;
 };
 
-// From `temperature`, `top_k`, `top_p`, `min_p` and `seed`, with the checkpoint's defaults, and from `priority` and
-// `cache_salt`.
+// From `temperature`, `top_k`, `top_p`, `min_p` and `seed`, with the checkpoint's defaults, and from `priority`,
+// `cache_salt` and `draft`.
 ReplyOptions read_reply_options(const Field& body, const ServedModel& model);
 
 // From a string, a list of them, or nothing.

@@ -3,6 +3,7 @@ sluice_layer(checkpoint
     binding.cpp bound_checkpoint.cpp checkpoint.cpp config.cpp config_writer.cpp file.cpp fingerprint.cpp
     json.cpp layout.cpp manifest.cpp publications.cpp random_bytes.cpp rope_config.cpp safetensors.cpp tensor_table.cpp
     tower.cpp writer.cpp
+    drafter.cpp drafter_config.cpp synthetic_drafter.cpp
     convert/convert.cpp convert/drafters.cpp convert/encoders.cpp convert/output_folder.cpp convert/plan.cpp
     formats/affine.cpp formats/bf16.cpp formats/exl3.cpp formats/f16.cpp formats/format.cpp formats/fp8.cpp
     formats/modelopt.cpp formats/mxfp4.cpp formats/mxfp8.cpp formats/nvfp4.cpp

@@ -71,14 +71,17 @@ class Binder final : public LayoutVisitor {
     return linear;
   }
 
+  void require_used(const Tensor& tensor) const {
+    if (used_.contains(&tensor)) return;
+    fail("{} is unexpected: neither config.json nor its module's format has a use for it", tensor.label());
+  }
+
   // Notes what else was seen, and refuses the tensors that are left over.
   void finish(StoredModel& model) const {
     for (const Format* format : lossy_formats_) model.lossy_formats.emplace(format->name);
     for (const auto& tensor : tensors_->all()) {
       if (used_.contains(tensor.get()) || is_left_alone(tensor->name())) continue;
-      if (drafter_of(tensor->name()).empty()) {
-        fail("{} is unexpected: neither config.json nor its module's format has a use for it", tensor->label());
-      }
+      if (drafter_of(tensor->name()).empty()) require_used(*tensor);
       model.drafters.emplace(drafter_of(tensor->name()));
     }
   }
@@ -109,12 +112,6 @@ class Binder final : public LayoutVisitor {
   std::unordered_set<const Format*> lossy_formats_;
 };
 
-void require_same_format(const StoredLinear& linear, const StoredLinear& model) {
-  if (linear.format == model.format) return;
-  fail("{} is {}, but must have the format of {}, which is {}", linear.codes->label(), format_of(linear.format).name,
-       model.codes->name(), format_of(model.format).name);
-}
-
 void require_same_size(const StoredLinear& linear, const StoredLinear& model) {
   require_same_format(linear, model);
   if (linear.bits == model.bits) return;
@@ -134,6 +131,18 @@ void check_formats_agree(const StoredLayer& layer) {
 }
 
 }  // namespace
+
+void require_same_format(const StoredLinear& linear, const StoredLinear& model) {
+  if (linear.format == model.format) return;
+  fail("{} is {}, but must have the format of {}, which is {}", linear.codes->label(), format_of(linear.format).name,
+       model.codes->name(), format_of(model.format).name);
+}
+
+void bind_all(const TensorTable& tensors, const std::function<void(LayoutVisitor&)>& walk) {
+  Binder binder(tensors, Naming::kPublished);
+  walk(binder);
+  for (const auto& tensor : tensors.all()) binder.require_used(*tensor);
+}
 
 StoredLinear bind_linear(const TensorTable& tensors, const std::string& module, int rows, int columns) {
   return Binder(tensors, Naming::kPublished).linear({module, Role::kHead, rows, columns});

@@ -45,12 +45,6 @@ void check_features(const JsonValue& root, const JsonValue& text) {
   if (root["text_config"] && root["rope_scaling"]) root["rope_scaling"].refuse("it belongs inside text_config");
 }
 
-int read_width(const JsonValue& value) {
-  const int width = value.integer(kWidthMultiple, kMaxWidth);
-  if (width % kWidthMultiple != 0) value.refuse(fmt::format("must be a multiple of {}", kWidthMultiple));
-  return width;
-}
-
 // A setting with two spellings. Either may be present, or both if they agree.
 template <typename ReadPublished, typename ReadResaved>
 auto read_either(const JsonValue& published, ReadPublished read_published, const JsonValue& resaved,
@@ -132,6 +126,12 @@ std::vector<TokenId> read_tokens(const JsonValue& value) {
 }
 
 }  // namespace
+
+int read_width(const JsonValue& value, int most) {
+  const int width = value.integer(kWidthMultiple, most);
+  if (width % kWidthMultiple != 0) value.refuse(fmt::format("must be a multiple of {}", kWidthMultiple));
+  return width;
+}
 
 ModelConfig parse_model_config(std::string_view json, const std::string& file_name) {
   const JsonFile file(json, file_name);

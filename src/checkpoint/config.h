@@ -12,6 +12,8 @@
 
 namespace sluice {
 
+class JsonValue;
+
 inline constexpr int kMaxLayers = 512;
 inline constexpr int kMaxWidth = 1 << 16;  // hidden and MLP
 inline constexpr int kMaxKvHeads = 32;
@@ -77,6 +79,9 @@ struct GenerationDefaults {
   float min_p = 0;
   std::vector<TokenId> stop_tokens;
 };
+
+// Refuses one that is not a multiple of kWidthMultiple.
+int read_width(const JsonValue& value, int most = kMaxWidth);
 
 // Each takes a file's text, and the name by which errors call it.
 ModelConfig parse_model_config(std::string_view json, const std::string& file_name);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/thread_pool.h"
+#include "checkpoint/drafter.h"
 #include "checkpoint/tower.h"
 
 namespace sluice {
@@ -60,6 +61,12 @@ Digest fingerprint(const Checkpoint& checkpoint) {
 Digest tower_fingerprint(const Checkpoint& checkpoint) {
   const StoredTower* tower = checkpoint.weights().tower.get();
   return tower == nullptr ? Digest{} : fingerprint(checkpoint.read_file("preprocessor_config.json"), tower->tensors);
+}
+
+Digest fingerprint(const DrafterCheckpoint& drafter) {
+  std::vector<const Tensor*> tensors;
+  for (const auto& tensor : drafter.tensors().all()) tensors.push_back(tensor.get());
+  return fingerprint(drafter.config_text(), tensors);
 }
 
 }  // namespace sluice

@@ -17,11 +17,6 @@ double number_or(const JsonValue& value, double absent, double min, double max) 
   return value ? value.number(min, max) : absent;
 }
 
-// Positions per radian.
-float period(double theta, int pair) {
-  return static_cast<float>(std::pow(double{static_cast<float>(theta)}, static_cast<double>(pair) / kPairs));
-}
-
 double yarn_amplitude(const JsonValue& yarn, double factor) {
   const auto growth = [&](double weight) { return (0.1 * weight * std::log(factor)) + 1; };
   const double above = number_or(yarn["mscale"], 0, 0, 100);
@@ -55,7 +50,7 @@ void apply_yarn(const JsonValue& yarn, double theta, ModelConfig& config) {
   for (int pair = 0; pair < kPairs; ++pair) {
     const float ramp = (static_cast<float>(pair) - static_cast<float>(first)) / static_cast<float>(last - first);
     const float kept = 1 - std::clamp(ramp, 0.0F, 1.0F);
-    const float slowed = 1 / (static_cast<float>(factor) * period(theta, pair));
+    const float slowed = 1 / (static_cast<float>(factor) * rope_period(theta, pair, kPairs));
     float& frequency = config.rope.frequencies[pair];
     frequency = (slowed * (1 - kept)) + (frequency * kept);
   }
@@ -64,6 +59,10 @@ void apply_yarn(const JsonValue& yarn, double theta, ModelConfig& config) {
 }
 
 }  // namespace
+
+float rope_period(double theta, int pair, int pairs) {
+  return static_cast<float>(std::pow(double{static_cast<float>(theta)}, static_cast<double>(pair) / pairs));
+}
 
 void read_rope(const JsonValue& text, ModelConfig& config) {
   // Where a key is in several places, the order of preference is transformers'.
@@ -79,7 +78,7 @@ void read_rope(const JsonValue& text, ModelConfig& config) {
   if (!share || text["rotary_dim"]) text["rotary_dim"].integer(kRotaryWidth, kRotaryWidth);
 
   const double theta = find("rope_theta").number(2, 1e12);
-  for (int pair = 0; pair < kPairs; ++pair) config.rope.frequencies[pair] = 1 / period(theta, pair);
+  for (int pair = 0; pair < kPairs; ++pair) config.rope.frequencies[pair] = 1 / rope_period(theta, pair, kPairs);
   config.max_positions = text["max_position_embeddings"].integer(1, kMaxPositions);
 
   const JsonValue type = scaling["rope_type"].or_else(scaling["type"]);

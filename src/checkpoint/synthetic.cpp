@@ -7,6 +7,8 @@
 
 #include "base/fail.h"
 #include "checkpoint/bound_checkpoint.h"
+#include "checkpoint/file.h"
+#include "checkpoint/synthetic_drafter.h"
 #include "checkpoint/synthetic_files.h"
 #include "checkpoint/synthetic_weights.h"
 #include "checkpoint/writer.h"
@@ -68,7 +70,19 @@ void write_synthetic_checkpoint(const SyntheticSpec& spec, const std::filesystem
   const auto checkpoint = bind_synthetic(spec, files);
   const ShardOptions options{.max_bytes = shard_bytes,
                              .metadata = {{std::string(kRandomWeightsKey), fmt::format("seed {}", spec.seed)}}};
+  const bool was_there = is_present(folder);
   write_checkpoint(folder, checkpoint->tensors(), files, options, progress);
+  try {
+    for (const DrafterKind kind : spec.drafters) {
+      write_synthetic_drafter(kind, checkpoint->config(), spec.seed,
+                              folder / (kind == DrafterKind::kDspark ? "dspark" : "dflash2"), progress);
+    }
+  } catch (const Error&) {
+    std::error_code ignored;  // the folder was empty, so all that it holds was written here
+    for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) remove_all(entry.path(), ignored);
+    if (!was_there) remove(folder, ignored);
+    throw;
+  }
 }
 
 }  // namespace sluice

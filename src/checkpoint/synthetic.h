@@ -7,10 +7,12 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/drafter_config.h"
 #include "checkpoint/publications.h"
 
 namespace sluice {
@@ -45,6 +47,7 @@ struct SyntheticSpec {
   std::optional<GivenFile> config;  // overrides the sizes and the variant
   std::optional<GivenFile> tokenizer;
   std::optional<GivenFile> chat_template;
+  std::set<DrafterKind> drafters;  // written to the folders dspark and dflash2 inside it
 };
 
 // "synthetic:tiny" has the sizes above, "synthetic:full" the release's, and "synthetic:slice" the release's with one

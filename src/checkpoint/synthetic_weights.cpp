@@ -131,10 +131,17 @@ TensorTable make_random_tensors(const ModelConfig& config, const std::optional<V
   if (format == CheckpointFormat::kExl3 && config.vocabulary % kWidthMultiple != 0) {
     fail("an EXL3 head needs a vocabulary that is a multiple of {}, not {}", kWidthMultiple, config.vocabulary);
   }
+  return make_random_tensors(config, format, seed, [&](LayoutVisitor& filler) {
+    visit_text_model(config, naming_of(format), filler);
+    if (vision) visit_vision_tower(*vision, config.hidden_width, filler);
+  });
+}
+
+TensorTable make_random_tensors(const ModelConfig& config, CheckpointFormat format, uint64_t seed,
+                                const std::function<void(LayoutVisitor&)>& walk) {
   TensorTable tensors("the synthetic checkpoint");
   RandomFiller filler(config, format, seed, tensors);
-  visit_text_model(config, naming_of(format), filler);
-  if (vision) visit_vision_tower(*vision, config.hidden_width, filler);
+  walk(filler);
   return tensors;
 }
 

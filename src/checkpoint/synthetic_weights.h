@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "checkpoint/publications.h"
@@ -11,5 +12,8 @@ namespace sluice {
 // The tensors that expected_tensors() lists, with random contents.
 TensorTable make_random_tensors(const ModelConfig& config, const std::optional<VisionConfig>& vision,
                                 CheckpointFormat format, uint64_t seed);
+// The same for those that `walk` visits, scaled for a model of `config`.
+TensorTable make_random_tensors(const ModelConfig& config, CheckpointFormat format, uint64_t seed,
+                                const std::function<void(LayoutVisitor&)>& walk);
 
 }  // namespace sluice

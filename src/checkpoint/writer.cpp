@@ -44,6 +44,7 @@ std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOption
   }
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     shards[shard].file_name = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
+    if (shards.size() == 1 && !options.only_name.empty()) shards[shard].file_name = options.only_name;
     std::vector<TensorHeader>& headers = contents[shards[shard].file_name];
     for (const ListedTensor* tensor : shards[shard].tensors) headers.push_back(tensor->header());
     shards[shard].header = encode_shard_header(headers, options.metadata);
@@ -191,7 +192,7 @@ void write_checkpoint(const fs::path& folder, const TensorTable& tensors, const 
   output.prepare(data_bytes + text_bytes + index.size());
   write_shards(output, shards, data_bytes, progress);
   for (const auto& [file_name, text] : files) output.create(file_name, text);
-  output.create(kIndexFileName, index);
+  if (options.indexed) output.create(kIndexFileName, index);
   output.keep();
 }
 

@@ -17,6 +17,8 @@ using TextFiles = std::map<std::string, std::string>;
 struct ShardOptions {
   uint64_t max_bytes = 0;                       // of tensor data, unless one tensor is larger
   std::map<std::string, std::string> metadata;  // for every shard's header
+  std::string only_name;                        // if there is just one shard, and it has a name of its own
+  bool indexed = true;
 };
 
 // Each shard's tensors, in order, by its file's name.

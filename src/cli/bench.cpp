@@ -37,7 +37,7 @@ struct BenchOptions {
   int history_tokens = 100'000;
   int repeats = 3;
   bool json = false;
-  EngineOptions engine;
+  EngineOptions engine{.drafter = "none"};
 
   bool has(const std::string& test) const { return std::ranges::find(tests, test) != tests.end(); }
   int stream_tokens() const { return std::ranges::max(context_tokens) + kWarmUpTokens + new_tokens; }
@@ -98,10 +98,21 @@ class Bench {
   }
 
   void decode(int streams, int context) {
-    BenchResult& result = repeat({"decode", streams, context, options_.new_tokens}, [&](BenchResult& run) {
-      run.timing = runs_.decode(streams, context, options_.new_tokens);
-    });
-    result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
+    const uint64_t routings = runs_.routings();
+    double plain_rate = 0;
+    for (const DraftMode& mode :
+         report_.drafter.empty() ? std::vector<DraftMode>(1) : draft_modes(report_.random_weights)) {
+      runs_.set_routings(routings);
+      BenchResult& result = repeat({"decode", streams, context, options_.new_tokens}, [&](BenchResult& run) {
+        run.timing = runs_.decode(streams, context, options_.new_tokens, mode);
+      });
+      result.mode = mode;
+      if (!mode.drafts) {
+        plain_rate = result.median();
+        result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
+      }
+      result.times_plain = result.median() / plain_rate;
+    }
   }
 
   void vision(int tokens) {
@@ -156,6 +167,7 @@ void bench(BenchOptions options) {
 
   BenchReport report{checkpoint->name(), generator->device(), checkpoint->has_random_weights(),
                      std::string(name_of(options.engine.cache_format)), ceilings};
+  report.drafter = generator->drafter();
   BenchRuns runs(*generator, *checkpoint, options.engine.forced_picks, options.engine.threads.value_or(usable_cores()));
   const BenchLimits limits(*checkpoint, options.engine.cache_format, ceilings);
   runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));

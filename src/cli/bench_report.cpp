@@ -24,18 +24,43 @@ struct StepProfile {
   explicit StepProfile(const BenchResult& result) : done(experts_of(result)) {
     const Timing& timing = result.timing;
     steps = static_cast<double>(std::max<int64_t>(timing.after.steps - timing.before.steps, 1));
-    whole = 1e3 * timing.seconds * result.streams / static_cast<double>(timing.tokens);
+    whole = 1e3 * timing.seconds / (result.mode.drafts ? steps : static_cast<double>(timing.tokens) / result.streams);
+    drafter = 1e3 * (timing.after.drafts.pass_seconds - timing.before.drafts.pass_seconds) / steps;
     const double in_model = 1e3 * (timing.after.step_seconds - timing.before.step_seconds) / steps;
     disk = 1e3 * done.disk_seconds / steps;
     misses = 1e3 * done.miss_seconds / steps - disk;
-    device = in_model - misses - disk;
+    device = in_model - misses - disk - drafter;
     between = std::max(whole - in_model, 0.0);
   }
   double each(int64_t count) const { return static_cast<double>(count) / steps; }
 
   ExpertCounters done;
-  double steps, whole, device, misses, disk, between;
+  double steps, whole, device, misses, disk, drafter, between;
 };
+
+// For one stream in one step.
+struct DraftProfile {
+  DraftProfile(const BenchResult& result, const StepProfile& step) {
+    const DraftCounters& before = result.timing.before.drafts;
+    const DraftCounters& after = result.timing.after.drafts;
+    passes = step.each(after.passes - before.passes);
+    for (int place = 0; place < kMaxDrafts; ++place) {
+      verified += step.each(after.verified[place] - before.verified[place]) / result.streams;
+      accepted += step.each(after.accepted[place] - before.accepted[place]) / result.streams;
+    }
+  }
+
+  double passes = 0, verified = 0, accepted = 0;
+};
+
+std::string describe_drafts(const BenchResult& result, const StepProfile& step) {
+  const DraftProfile drafts(result, step);
+  return fmt::format(
+      "\n    {}: {:.2f} times plain. The drafter runs in {:.0f}% of steps, for {:.2f} ms a step; a stream has {:.2f} "
+      "drafts a step and keeps {:.2f}",
+      result.mode.simulated_chances ? fmt::format("acceptance simulated at the {} rates", result.mode.name) : "drafted",
+      result.times_plain, 100 * drafts.passes, step.drafter, drafts.verified, drafts.accepted);
+}
 
 std::string describe(const Ceilings& ceilings) {
   std::vector<std::string> parts;
@@ -68,6 +93,7 @@ std::string detail_of(const BenchResult& result) {
   std::string detail =
       fmt::format("a step takes {:.2f} ms: device {:.2f}, misses {:.2f}, disk {:.2f}, between steps {:.2f}", step.whole,
                   step.device, step.misses, step.disk, step.between);
+  if (result.mode.drafts) detail += describe_drafts(result, step);
   if (step.done.misses == 0) return detail;
   return detail + fmt::format(
                       "\n    {:.1f}% of picks miss. Experts a step: {:.1f} on the CPU, {:.1f} shared, {:.1f} over the "
@@ -96,6 +122,15 @@ Json to_json(const BenchResult& result) {
                                  {"over_link", step.each(step.done.over_link)},
                                  {"from_disk", step.each(step.done.disk_reads)},
                                  {"promoted", step.each(step.done.promotions)}};
+    if (result.mode.drafts) {
+      const DraftProfile drafts(result, step);
+      entry["step_ms"]["drafter"] = step.drafter;
+      entry["drafts"] = {{"simulated_acceptance", result.mode.simulated_chances ? Json(result.mode.name) : Json()},
+                         {"times_plain", result.times_plain},
+                         {"passes_per_step", drafts.passes},
+                         {"verified_per_step", drafts.verified},
+                         {"accepted_per_step", drafts.accepted}};
+    }
   } else {
     entry["computed_tokens"] = result.timing.tokens;
     entry["experts_copied"] = experts_of(result).prompt_copies;
@@ -116,8 +151,9 @@ Json to_json(const BenchResult& result) {
 }  // namespace
 
 void print_table(const BenchReport& report) {
-  fmt::print("{} on {}, {}{} cache\n", report.model, report.device,
-             report.random_weights ? "random weights, synthetic routing, " : "", report.cache_format);
+  fmt::print("{} on {}, {}{} cache{}\n", report.model, report.device,
+             report.random_weights ? "random weights, synthetic routing, " : "", report.cache_format,
+             report.drafter.empty() ? "" : ", " + report.drafter + " loaded");
   fmt::print("ceilings: {}\n", describe(report.ceilings));
   constexpr std::string_view kRow = "{:<8} {:>7} {:>7} {:>6} {:>10} {:>8}  {}\n";
   if (!report.results.empty()) fmt::print(kRow, "test", "streams", "prompt", "new", "tokens/s", "of limit", "range");
@@ -143,6 +179,7 @@ void print_json(const BenchReport& report) {
             {"random_weights", report.random_weights},
             {"routing", report.random_weights ? "synthetic" : "model"},
             {"kv_cache_dtype", report.cache_format},
+            {"drafter", report.drafter.empty() ? Json() : Json(report.drafter)},
             {"ceilings",
              {{"gpu_bytes_per_second", report.ceilings.gpu_read},
               {"gpu_flops", report.ceilings.gpu_flops},

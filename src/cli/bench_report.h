@@ -20,6 +20,8 @@ struct BenchResult {
   double least_seconds = 0;  // 0 if it is not known
   std::optional<SharedTiming> shared;
   std::optional<VisionTiming> vision;
+  DraftMode mode;
+  double times_plain = 1;
 
   double median() const { return (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2; }
 };
@@ -30,6 +32,7 @@ struct BenchReport {
   bool random_weights = false;  // which also means synthetic routing
   std::string cache_format;
   Ceilings ceilings;
+  std::string drafter;  // or empty
   std::vector<BenchResult> results;
   std::vector<AgentTurn> agent_turns;
 };

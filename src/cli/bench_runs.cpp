@@ -26,13 +26,30 @@ constexpr int kAgentReplyTokens = 64;
 // How far a stream may run beyond its timed tokens, while others start, before its picks repeat.
 constexpr int kSparePositions = 2048;
 
+// The chance that a round gets so far. On code, SemiAnalysis measured 1.82, 2.44, 2.88, 3.19, 3.46, 3.81 and 4.04
+// tokens a round for 1 to 7 drafts; the sixth step cannot really exceed the fifth, and is lowered to it.
+constexpr std::array<float, kMaxDrafts> kCodingSurvivals{0.82F, 0.62F, 0.44F, 0.31F, 0.27F, 0.27F, 0.23F};
+// For each draft. It gives 2.11 tokens a round with 3, the low end of what was reported.
+constexpr float kProseChance = 0.58F;
+
 }  // namespace
+
+std::vector<DraftMode> draft_modes(bool simulated) {
+  if (!simulated) return {{}, {"drafted", true}};
+  std::array<float, kMaxDrafts> coding{};
+  std::adjacent_difference(kCodingSurvivals.begin(), kCodingSurvivals.end(), coding.begin(), std::divides());
+  std::array<float, kMaxDrafts> prose{};
+  prose.fill(kProseChance);
+  return {{}, {"coding", true, coding}, {"prose", true, prose}};
+}
 
 struct BenchRuns::Conversation {
   uint64_t seed = 0;
   std::vector<TokenId> tokens;
   std::shared_ptr<const ForcedPicks> picks;
   std::vector<PlacedMedia> media;
+  bool drafts = false;
+  std::shared_ptr<const SimulatedAcceptance> acceptance;
 };
 
 // When each stream's tokens came. Destroying it cancels them.
@@ -127,15 +144,21 @@ class BenchRuns::Arrivals {
 BenchRuns::BenchRuns(Generator& generator, const Checkpoint& checkpoint, bool synthetic_routing, int threads)
     : generator_(generator), checkpoint_(checkpoint), synthetic_routing_(synthetic_routing), pool_(threads) {}
 
-BenchRuns::Conversation BenchRuns::converse(int positions) {
-  Conversation conversation{.seed = ++conversations_, .tokens = std::vector<TokenId>(positions)};
+BenchRuns::Conversation BenchRuns::converse(int positions, const DraftMode& mode) {
+  Conversation conversation{.seed = ++conversations_, .tokens = std::vector<TokenId>(positions), .drafts = mode.drafts};
   uint64_t key = mix64(conversation.seed);
   for (TokenId& token : conversation.tokens) token = static_cast<TokenId>(mix64(++key) % generator_.vocabulary());
-  if (synthetic_routing_) {
+  const auto route = [&, routing = ++routings_](int variant) -> std::shared_ptr<const ForcedPicks> {
+    if (!synthetic_routing_) return nullptr;
     const ModelConfig& config = checkpoint_.config();
-    conversation.picks = std::make_shared<ForcedPicks>(
-        synthetic_routing({static_cast<int>(config.layers.size()), config.experts, config.experts_per_token}, positions,
-                          conversation.seed, pool_));
+    const RoutingShape shape{static_cast<int>(config.layers.size()), config.experts, config.experts_per_token};
+    return std::make_shared<ForcedPicks>(synthetic_routing(shape, positions, routing, pool_, variant));
+  };
+  conversation.picks = route(0);
+  if (mode.simulated_chances) {
+    SimulatedAcceptance acceptance{*mode.simulated_chances};
+    for (int place = 0; place < kMaxDrafts; ++place) acceptance.rejected_picks[place] = route(place + 1);
+    conversation.acceptance = std::make_shared<SimulatedAcceptance>(std::move(acceptance));
   }
   return conversation;
 }
@@ -148,7 +171,9 @@ void BenchRuns::submit(const Conversation& conversation, int prompt_tokens, int 
        .sampling = {defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, conversation.seed},
        .max_tokens = max_tokens,
        .forced_picks = conversation.picks,
-       .media = conversation.media},
+       .media = conversation.media,
+       .draft_depth = conversation.drafts ? std::nullopt : std::optional(0),
+       .simulated_acceptance = conversation.acceptance},
       stream);
 }
 
@@ -178,10 +203,10 @@ Timing BenchRuns::turn(int cached_tokens, int new_tokens) {
   return read(conversation, cached_tokens + new_tokens, 1);
 }
 
-Timing BenchRuns::decode(int streams, int context_tokens, int timed_tokens) {
+Timing BenchRuns::decode(int streams, int context_tokens, int timed_tokens, const DraftMode& mode) {
   std::vector<Conversation> conversations(streams);
   for (Conversation& conversation : conversations) {
-    conversation = converse(context_tokens + kWarmUpTokens + timed_tokens + (streams > 1 ? kSparePositions : 0));
+    conversation = converse(context_tokens + kWarmUpTokens + timed_tokens + (streams > 1 ? kSparePositions : 0), mode);
   }
   Arrivals arrivals(generator_, streams);
   for (int stream = 0; stream < streams; ++stream) {

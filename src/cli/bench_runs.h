@@ -4,6 +4,7 @@
 // own, so that none finds another's in the prefix cache.
 
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "base/thread_pool.h"
@@ -14,6 +15,16 @@ namespace sluice {
 
 // Enough for the expert cache to settle on a new conversation.
 inline constexpr int kWarmUpTokens = 128;
+
+// How a timed reply uses the drafter.
+struct DraftMode {
+  std::string_view name = "plain";
+  bool drafts = false;
+  std::optional<std::array<float, kMaxDrafts>> simulated_chances;
+};
+
+// Plain decoding first. Random weights get the rates that were published for DSpark on code and on prose.
+std::vector<DraftMode> draft_modes(bool simulated);
 
 // What the engine did in a timed span.
 struct Timing {
@@ -52,7 +63,10 @@ class BenchRuns {
   // The same for new tokens after cached ones, the last of which were a reply.
   Timing turn(int cached_tokens, int new_tokens);
   // Over all the streams, from when each has had kWarmUpTokens.
-  Timing decode(int streams, int context_tokens, int timed_tokens);
+  Timing decode(int streams, int context_tokens, int timed_tokens, const DraftMode& mode);
+  // Runs that start from one value route alike, so that they can be compared closely.
+  uint64_t routings() const { return routings_; }
+  void set_routings(uint64_t routings) { routings_ = routings; }
   // A prompt that arrives while one stream is running.
   SharedTiming prefill_beside_stream(int prompt_tokens, int context_tokens, int timed_tokens);
   // An agent with a long history takes a turn, waits for three sub-agents that share a preamble, and takes two more.
@@ -63,7 +77,7 @@ class BenchRuns {
   struct Conversation;
   class Arrivals;
 
-  Conversation converse(int positions);
+  Conversation converse(int positions, const DraftMode& mode = {});
   void submit(const Conversation& conversation, int prompt_tokens, int max_tokens, Arrivals& arrivals, int stream);
   Timing read(const Conversation& conversation, int prompt_tokens, int max_tokens);
 
@@ -72,6 +86,7 @@ class BenchRuns {
   bool synthetic_routing_;
   ThreadPool pool_;
   uint64_t conversations_ = 0;
+  uint64_t routings_ = 0;
 };
 
 }  // namespace sluice

@@ -100,6 +100,13 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
       "--max-num-batched-tokens", options.max_num_batched_tokens, 1, kMaxBatchedTokens,
       "Most prompt tokens in one pass (default: 8192 on a GPU, 512 on the CPU; 4 times that if experts are fetched)");
   add_count("--threads", options.threads, 1, kMaxThreads, "CPU threads (default: every usable core)");
+  command
+      .add_option("--drafter", options.drafter,
+                  fmt::format("auto (the model's dspark folder, if any), none, dspark, or a folder (default: {})",
+                              options.drafter))
+      ->type_name("DRAFTER");
+  add_count("--draft-depth", options.draft_depth, 0, kMaxDrafts,
+            "Drafts to verify in every round (default: as many as pay, down to none)");
 
   CLI::Option* cache_dir =
       command.add_option("--cache-dir", options.cache_dir, "A folder that keeps the prefix cache across restarts")

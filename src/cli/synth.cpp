@@ -123,6 +123,18 @@ void add_synth_command(CLI::App& app) {
   const auto set_shard_size = [arguments](const std::string& text) { arguments->shard_bytes = parse_shard_size(text); };
   command.add_option_function<std::string>("--shard-size", set_shard_size, "Such as 500MB or 2GiB (default: 5GB)")
       ->type_name("SIZE");
+  const auto set_drafters = [&spec](const std::vector<std::string>& names) {
+    for (const std::string& name : names) {
+      spec.drafters.insert(name == "dspark" ? DrafterKind::kDspark : DrafterKind::kDflash2);
+    }
+  };
+  command
+      .add_option_function<std::vector<std::string>>("--drafters", set_drafters,
+                                                     "Also write these, into folders of their names: dspark,dflash2")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::IsMember({"dspark", "dflash2"}))
+      ->type_name("NAME");
   add_file(command, "--config", spec.config, "Copy this config.json, and take the shapes from it");
   add_file(command, "--tokenizer", spec.tokenizer, "Copy this tokenizer.json");
   add_file(command, "--chat-template", spec.chat_template, "Copy this chat template");

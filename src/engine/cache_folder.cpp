@@ -31,7 +31,7 @@ CacheFolder::CacheFolder(const std::filesystem::path& path, uint64_t limit_bytes
                          Backend& backend, const ModelLimits& limits)
     : store_(path, limit_bytes),
       device_(backend.device()),
-      page_bytes_(Model::page_layout(checkpoint.config(), limits.cache_format).bytes()),
+      page_bytes_(Model::page_layout(checkpoint.config(), limits.cache_format, limits.drafter).bytes()),
       weights_(Digester().value(fingerprint(checkpoint)).value(limits.forced_picks).finish()),
       pages_(Digester()
                  .value(weights_)
@@ -39,6 +39,7 @@ CacheFolder::CacheFolder(const std::filesystem::path& path, uint64_t limit_bytes
                  .value(build_digest())
                  .text(device_kind(backend))
                  .text(name_of(limits.cache_format))
+                 .value(limits.drafter != nullptr ? fingerprint(*limits.drafter) : Digest{})
                  .finish()) {
   const uint64_t record_bytes = DiskStore::kHeaderBytes + page_bytes_;
   log_info(fmt::format("disk cache: {} holds {} of at most {}, which is {} tokens", path.string(),

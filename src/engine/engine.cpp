@@ -58,6 +58,8 @@ void Engine::check(const GenerationRequest& request) const {
                                      std::pair{"prompt_logprobs", request.prompt_logprobs.value_or(0)}}) {
     require(count >= 0 && count <= kMaxTopLogprobs, field, fmt::format("must be from 0 to {}", kMaxTopLogprobs));
   }
+  const int depth = request.draft_depth.value_or(0);
+  require(depth >= 0 && depth <= kMaxDrafts, "draft_depth", fmt::format("must be from 0 to {}", kMaxDrafts));
   check_steering(request.steering, vocabulary());
   require(request.media.empty() || model_->media() != nullptr, "media", "needs a vision tower, and none is loaded");
   if (!request.media.empty()) model_->media()->check(request.media, request.prompt);
@@ -70,6 +72,7 @@ std::optional<VisionInput> Engine::vision() const {
 RequestId Engine::submit(GenerationRequest request, Listener listener) {
   check(request);
   request.max_tokens = std::min(request.max_tokens, window() - static_cast<int>(request.prompt.size()));
+  if (!request.draft_depth) request.draft_depth = model_->limits().draft_depth;
   if (const auto divergence = recent_prompts_.note(request.prompt, request.cache_salt)) {
     log_info(fmt::format("prefix cache: a prompt of {} tokens diverges at token {} from the closest earlier one, of {}",
                          request.prompt.size(), divergence->at, divergence->earlier_size));
@@ -105,6 +108,10 @@ int Engine::concurrency(int tokens) const {
   const ModelLimits& limits = model_->limits();
   if (tokens > limits.window) return 0;
   return std::min(limits.sequences, limits.pages / ceil_div(std::max(tokens, 1), kBlockTokens));
+}
+
+std::string Engine::drafter() const {
+  return std::string(model_->drafter() == nullptr ? "" : name_of(model_->drafter()->config().kind));
 }
 
 EngineStats Engine::stats() const {

@@ -30,6 +30,7 @@ class Engine final : public Generator {
   int vocabulary() const override { return model_->config().vocabulary; }
   std::optional<VisionInput> vision() const override;
   std::string device() const override { return backend_->description(); }
+  std::string drafter() const override;
   EngineStats stats() const override;
   std::optional<std::string> fault() const override;
 

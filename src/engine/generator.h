@@ -136,7 +136,8 @@ class Generator {
   virtual int vocabulary() const = 0;
   // Empty if the checkpoint has no vision tower, or it was not loaded.
   virtual std::optional<VisionInput> vision() const = 0;
-  virtual std::string device() const = 0;  // for people
+  virtual std::string device() const = 0;             // for people
+  virtual std::string drafter() const { return {}; }  // its kind, if there is one
   virtual EngineStats stats() const = 0;
   // Set once the device has failed; from then on every request ends with this error.
   virtual std::optional<std::string> fault() const = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
@@ -48,7 +49,7 @@ void check_steering(const Steering& steering, int vocabulary) {
   require(std::abs(steering.presence_penalty) <= 2, "presence_penalty", "must be from -2 to 2");
 }
 
-// Belongs to whoever runs prepare() while `ready` is false, and to the engine's thread otherwise.
+// One job at a time works on it. The engine's thread reads only the places that `progress` says are ready.
 class Guide::State {
  public:
   State(const GenerationRequest& request, int candidates)
@@ -60,36 +61,110 @@ class Guide::State {
     }
   }
 
-  void add(TokenId token) {
-    reply_.push_back(token);
-    if (!repeated_.empty()) add_token(repeated_.data(), token);
-    if (steering_.frequency_penalty == 0 && steering_.presence_penalty == 0) return;
-    if (counts_.size() == kMaxPenalizedTokens && !counts_.contains(token)) return;
-    const auto count = static_cast<float>(++counts_[token]);
-    edit_for(token).penalty = steering_.frequency_penalty * count + steering_.presence_penalty;
-  }
+  struct Progress {
+    uint32_t round = 0;
+    uint16_t places = 0;
+    uint16_t looked_ahead = 0;
+  };
+  std::atomic<Progress> progress = Progress{};
+  std::atomic<uint32_t> wanted_round = 0;  // a job for any other gives up
 
-  void prepare() {
+  void advance(uint32_t round, std::span<const TokenId> tokens) {
+    const std::lock_guard lock(mutex_);
     try {
-      fill_mask();
+      const std::span<const TokenId> drafts = std::span(reply_).subspan(settled_);
+      const size_t same = std::ranges::mismatch(drafts, tokens).in2 - tokens.begin();
+      while (reply_.size() > settled_ + same) take_back();
+      for (const TokenId token : tokens.subspan(same)) add(token);
+      settled_ = reply_.size();
+      prepare(places_[0]);
     } catch (const std::exception& error) {
-      error_ = error.what();
+      error_ = fmt::format("the reply cannot go on after {} tokens: {}", settled_, error.what());
     }
-    ready = true;
+    progress = {round, 1, 0};
   }
 
-  LogitAdjustment adjustment() const {
-    if (error_) fail("the reply cannot go on after {} tokens: {}", reply_.size(), *error_);
-    return {.allowed = masked_ ? allowed_.data() : nullptr,
-            .repeated = repeated_.empty() ? nullptr : repeated_.data(),
-            .edits = edits_.data(),
-            .edit_count = static_cast<int32_t>(edits_.size()),
+  void look_ahead(uint32_t round, std::span<const TokenId> drafts) {
+    const std::lock_guard lock(mutex_);
+    uint16_t places = 1;
+    try {
+      for (const TokenId draft : drafts) {
+        if (wanted_round != round || !allows(places - 1, draft)) break;
+        add(draft);
+        prepare(places_[places]);
+        progress = {round, ++places, 0};
+      }
+    } catch (const std::exception&) {
+      // The reply may never get there, and so must not fail. The constraint starts again from its first token.
+      constraint_.reset();
+      constraint_tokens_ = 0;
+    }
+    if (wanted_round == round) progress = {round, places, 1};
+  }
+
+  LogitAdjustment adjustment(int index) const {
+    if (error_) throw Error(*error_);
+    const Place& place = places_[index];
+    return {.allowed = place.allowed.empty() ? nullptr : place.allowed.data(),
+            .repeated = place.repeated.empty() ? nullptr : place.repeated.data(),
+            .edits = place.edits.data(),
+            .edit_count = static_cast<int32_t>(place.edits.size()),
             .repetition_penalty = steering_.repetition_penalty};
   }
 
-  std::atomic<bool> ready = false;
+  bool allows(int index, TokenId token) const {
+    const TokenSet& allowed = places_[index].allowed;
+    return !error_ && (allowed.empty() || has_token(allowed.data(), token));
+  }
 
  private:
+  struct Place {
+    TokenSet allowed;  // empty if all are
+    TokenSet repeated;
+    std::vector<TokenEdit> edits;
+  };
+
+  void prepare(Place& place) {
+    fill_mask();
+    place.allowed.clear();
+    if (masked_) place.allowed.swap(allowed_);
+    place.repeated = repeated_;
+    place.edits = edits_;
+  }
+
+  void add(TokenId token) {
+    reply_.push_back(token);
+    if (!repeated_.empty()) {
+      was_repeated_.push_back(has_token(repeated_.data(), token));
+      add_token(repeated_.data(), token);
+    }
+    if (steering_.frequency_penalty == 0 && steering_.presence_penalty == 0) return;
+    if (counts_.size() < kMaxPenalizedTokens || counts_.contains(token)) recount(token, 1);
+  }
+
+  void take_back() {
+    const TokenId token = reply_.back();
+    reply_.pop_back();
+    if (!repeated_.empty()) {
+      if (!was_repeated_.back()) remove_token(repeated_.data(), token);
+      was_repeated_.pop_back();
+    }
+    if (counts_.contains(token)) recount(token, -1);
+    if (constraint_tokens_ <= reply_.size()) return;
+    constraint_->rewind(1);
+    --constraint_tokens_;
+  }
+
+  void recount(TokenId token, int change) {
+    const int count = counts_[token] += change;
+    TokenEdit& edit = edit_for(token);
+    edit.penalty = steering_.frequency_penalty * static_cast<float>(count) + steering_.presence_penalty;
+    if (count > 0) return;
+    counts_.erase(token);
+    edit.penalty = 0;
+    if (edit.bias == 0) edits_.erase(edits_.begin() + (&edit - edits_.data()));
+  }
+
   TokenSet set_of(std::span<const TokenId> tokens) const {
     TokenSet set(token_set_words(candidates_));
     for (const TokenId token : tokens) {
@@ -105,11 +180,8 @@ class Guide::State {
 
   bool ask_constraint() {
     if (!steering_.constraint) return false;
-    if (reply_.empty()) {
-      constraint_ = steering_.constraint();
-    } else {
-      constraint_->advance(reply_.back());
-    }
+    if (!constraint_) constraint_ = steering_.constraint();
+    while (constraint_tokens_ < reply_.size()) constraint_->advance(reply_[constraint_tokens_++]);
     return constraint_->fill(allowed_);
   }
 
@@ -147,14 +219,19 @@ class Guide::State {
   Steering steering_;
   std::vector<TokenId> stop_tokens_;
   int candidates_;
-  std::vector<TokenId> reply_;
+  std::mutex mutex_;
+  std::vector<TokenId> reply_;  // and then the drafts
+  size_t settled_ = 0;          // those of the reply
+  std::vector<bool> was_repeated_;
   std::unique_ptr<TokenConstraint> constraint_;
+  size_t constraint_tokens_ = 0;
   std::unordered_map<TokenId, int> counts_;
   std::vector<TokenEdit> edits_;
   TokenSet listed_;    // empty without allowed_tokens
   TokenSet repeated_;  // empty without a repetition penalty
   TokenSet allowed_;
   bool masked_ = false;  // whether `allowed_` counts for the next token
+  std::array<Place, kMaxDrafts + 1> places_;
   std::optional<std::string> error_;
 };
 
@@ -166,22 +243,35 @@ bool Guide::is_needed(const Steering& steering) {
 
 Guide::Guide(const GenerationRequest& request, int candidates, MaskThreads& threads)
     : state_(std::make_shared<State>(request, candidates)), threads_(request.steering.constraint ? &threads : nullptr) {
-  prepare();
+  advance({});
 }
 
-bool Guide::ready() const { return state_->ready; }
-
-LogitAdjustment Guide::adjustment() const { return state_->adjustment(); }
-
-void Guide::advance(TokenId token) {
-  state_->add(token);
-  prepare();
+int Guide::places_ready() const {
+  const State::Progress progress = state_->progress;
+  return progress.round == round_ ? progress.places : 0;
 }
 
-void Guide::prepare() {
-  if (threads_ == nullptr) return state_->prepare();
-  state_->ready = false;
-  threads_->post([state = state_] { state->prepare(); });
+bool Guide::busy() const { return !ready() || (looked_ahead_ && state_->progress.load().looked_ahead == 0); }
+
+LogitAdjustment Guide::adjustment(int place) const { return state_->adjustment(place); }
+
+bool Guide::allows(TokenId next) const { return state_->allows(0, next); }
+
+void Guide::look_ahead(std::span<const TokenId> drafts) {
+  looked_ahead_ = true;
+  run([state = state_, round = round_, own = std::vector(drafts.begin(), drafts.end())] {
+    state->look_ahead(round, own);
+  });
 }
+
+void Guide::advance(std::span<const TokenId> tokens) {
+  looked_ahead_ = false;
+  state_->wanted_round = ++round_;
+  run([state = state_, round = round_, own = std::vector(tokens.begin(), tokens.end())] {
+    state->advance(round, own);
+  });
+}
+
+void Guide::run(std::function<void()> job) { threads_ == nullptr ? job() : threads_->post(std::move(job)); }
 
 }  // namespace sluice

@@ -15,8 +15,9 @@ void move_by_rank(std::list<Task>& to, std::list<Task>& from, std::list<Task>::i
 
 }  // namespace
 
-Roster::Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass)
-    : cache_(cache), abandon_pass_(std::move(abandon_pass)), free_slots_(slots) {
+Roster::Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass,
+               std::function<void(const Task&)> leaving)
+    : cache_(cache), abandon_pass_(std::move(abandon_pass)), leaving_(std::move(leaving)), free_slots_(slots) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
 }
 
@@ -67,6 +68,7 @@ void Roster::retire() {
 }
 
 void Roster::remove(Position task) {
+  if (!task->is_preparation) leaving_(*task);
   cache_.close(task->chain);
   free_slots_.push_back(task->slot);
   running_.erase(task);
@@ -124,6 +126,7 @@ void Roster::pause_last() {
     preparations_.push_front(std::move(task->sequence));
     return remove(task);
   }
+  leaving_(*task);
   cache_.release(task->chain);
   if (task->needs_block()) cache_.grow(task->chain);
   free_slots_.push_back(task->slot);

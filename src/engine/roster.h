@@ -17,8 +17,8 @@ namespace sluice {
 // blocks. Preparations run one at a time, when there is no request at all.
 class Roster {
  public:
-  // `abandon_pass` must clear every task's `in_pass`.
-  Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass);
+  // `abandon_pass` must clear every task's `in_pass`. `leaving` is called before a task lets go of its slot and pages.
+  Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass, std::function<void(const Task&)> leaving);
 
   void add(Sequence sequence);
   void add_preparation(Sequence sequence);
@@ -49,6 +49,7 @@ class Roster {
 
   PrefixCache& cache_;
   std::function<void()> abandon_pass_;
+  std::function<void(const Task&)> leaving_;
   std::list<Task> running_;
   std::list<Task> waiting_;  // by rank
   std::deque<Sequence> preparations_;

@@ -23,7 +23,10 @@ Scheduler::Scheduler(Model& model, std::unique_ptr<DiskTier> disk, Clock clock)
                              .idle_pages = model.limits().idle_pages,
                              .claim_pages = [&model] { model.claim_pages(); },
                              .disk = std::move(disk)}),
-      roster_(cache_, model.limits().sequences, [this] { abandon_pass(); }) {}
+      speculator_(model, cache_, clock_),
+      roster_(
+          cache_, model.limits().sequences, [this] { abandon_pass(); },
+          [this](const Task& task) { speculator_.release(task); }) {}
 
 void Scheduler::finish_all(FinishReason reason, const std::string& error) {
   end_pass();
@@ -47,7 +50,8 @@ EngineStats Scheduler::stats() const {
           .pages_to_disk = disk.pages_written,
           .disk_failures = disk.failures,
           .steps = counters_.steps,
-          .step_seconds = std::chrono::duration<double>(step_time_).count()};
+          .step_seconds = std::chrono::duration<double>(step_time_).count(),
+          .drafts = speculator_.counters()};
 }
 
 void Scheduler::take_turn() {
@@ -143,7 +147,7 @@ void Scheduler::finish_pass() {
     if (rows.empty()) return;
     const std::span<const SampleResult> results =
         model_.sample_prompt(rows, requests, [&] { return collect_adjustments(drawers); });
-    for (size_t i = 0; i < takers.size(); ++i) takers[i].first->accept(takers[i].second, results[i]);
+    for (size_t i = 0; i < takers.size(); ++i) takers[i].first->accept(takers[i].second, results.subspan(i, 1));
     rows.clear();
     requests.clear();
     takers.clear();
@@ -189,56 +193,90 @@ void Scheduler::abandon_pass() {
 }
 
 bool Scheduler::step_replies() {
-  std::vector<Share> shares;
+  std::vector<Task*> tasks;
   for (Task& task : roster_.running()) {
-    if (task.replying()) shares.push_back({&task, task.computed, 1});
+    if (task.replying()) tasks.push_back(&task);
   }
-  if (shares.empty()) return false;
+  if (tasks.empty()) return false;
 
-  // Rows that are left over go to sequences that are catching up. Only a sequence's newest row is drawn from.
-  int spare_rows = model_.limits().reply_rows - static_cast<int>(shares.size());
+  // Rows that are left over go to sequences that are catching up, and then to drafts.
+  const int streams = static_cast<int>(tasks.size());
+  int spare_rows = model_.limits().reply_rows - streams;
+  std::vector<Share> shares;
+  for (Task* task : tasks) {
+    const int replayed = std::min(task->sequence.size() - task->computed - 1, spare_rows);
+    shares.push_back({task, task->computed, 1 + replayed});
+    spare_rows -= replayed;
+    counters_.replayed_rows += replayed;
+  }
+  propose_drafts(tasks, spare_rows);
+
+  // Only a sequence's newest row and its drafts are drawn from.
   std::vector<TokenRun> runs;
   std::vector<SampleRequest> requests;
   std::vector<Sequence*> drawers;
-  for (auto& [task, first, rows] : shares) {
+  std::vector<int> first_rows;
+  for (const auto& [task, first, rows] : shares) {
     Sequence& sequence = task->sequence;
-    rows += std::min(sequence.size() - first - 1, spare_rows);
-    spare_rows -= rows - 1;
+    const int last = first + rows - 1;
+    first_rows.push_back(static_cast<int>(requests.size()));
     runs.push_back(task->run(first, rows));
     requests.resize(requests.size() + rows);
     drawers.resize(requests.size());
-    if (sequence.draws_at(first + rows - 1)) {
-      drawers.back() = &sequence;
-      requests.back() = sequence.request_for(first + rows - 1);
+    if (!sequence.draws_at(last)) continue;
+    drawers.back() = &sequence;
+    requests.back() = sequence.request_for(last);
+    for (int place = 0; place < std::ssize(sequence.drafts()); ++place) {
+      const int position = last + 1 + place;
+      runs.push_back(
+          {sequence.drafts().subspan(place, 1), position, task->slot, sequence.forced_picks_of_draft(place)});
+      drawers.push_back(&sequence);
+      requests.push_back(sequence.request_for(position));
     }
-    counters_.replayed_rows += rows - 1;
   }
+  speculator_.begin_step();
   const std::span<const SampleResult> results =
       model_.step(runs, requests, [&] { return collect_adjustments(drawers); });
   ++counters_.steps;
   counters_.steps_inside_passes += pass_.shares.empty() ? 0 : 1;
-  counters_.most_sequences_in_step = std::max(counters_.most_sequences_in_step, static_cast<int>(shares.size()));
+  counters_.most_sequences_in_step = std::max(counters_.most_sequences_in_step, streams);
+  speculator_.end_step(streams, static_cast<int>(results.size()));
 
-  size_t end = 0;
-  for (const auto& [task, first, rows] : shares) {
-    end += rows;
-    cache_.fill(task->chain, first, first + rows);
-    if (drawers[end - 1] != nullptr) task->sequence.accept(first + rows - 1, results[end - 1]);
+  for (int index = 0; index < streams; ++index) {
+    const auto& [task, first, rows] = shares[index];
+    const int newest = first_rows[index] + rows - 1;
+    const int accepted =
+        drawers[newest] == nullptr ? 0 : task->sequence.accept(first + rows - 1, results.subspan(newest));
+    cache_.fill(task->chain, first, first + rows + accepted);
     task->skip_computed();
+    speculator_.note_outcome(*task, first_rows[index], first, std::min(first + rows + accepted, task->computed),
+                             accepted);
   }
   return true;
 }
 
+// A sequence gets drafts only once its next token's mask is there, which has had the drafter's pass to come in.
+void Scheduler::propose_drafts(std::span<Task* const> tasks, int spare_rows) {
+  if (!speculator_.draft(tasks)) return;
+  if (const Sequence& first = tasks.front()->sequence; roster_.running().size() == 1 && first.mask_pending()) {
+    mask_threads_.wait([&] { return !first.mask_pending(); }, kLoneMaskGrace);
+  }
+  speculator_.propose(spare_rows);
+}
+
 std::span<const LogitAdjustment> Scheduler::collect_adjustments(std::span<Sequence* const> drawers) {
-  const auto is_pending = [](const Sequence* drawer) { return drawer != nullptr && drawer->mask_pending(); };
-  const auto all_ready = [&] { return std::ranges::none_of(drawers, is_pending); };
+  const auto is_busy = [](const Sequence* drawer) { return drawer != nullptr && drawer->steering_busy(); };
+  const auto all_ready = [&] { return std::ranges::none_of(drawers, is_busy); };
   if (!all_ready() && !mask_threads_.wait(all_ready, roster_.running().size() == 1 ? kLoneMaskGrace : kMaskGrace)) {
     model_.wait();
-    counters_.late_masks += std::ranges::count_if(drawers, is_pending);
+    counters_.late_masks += std::ranges::count_if(drawers, is_busy);
   }
   adjustments_.clear();
-  for (Sequence* drawer : drawers)
-    adjustments_.push_back(drawer == nullptr ? LogitAdjustment{} : drawer->take_adjustment());
+  int place = 0;
+  for (size_t row = 0; row < drawers.size(); ++row) {
+    place = row > 0 && drawers[row] == drawers[row - 1] ? place + 1 : 0;
+    adjustments_.push_back(drawers[row] == nullptr ? LogitAdjustment{} : drawers[row]->take_adjustment(place));
+  }
   return adjustments_;
 }
 

@@ -6,19 +6,21 @@
 #include "engine/pacer.h"
 #include "engine/pass_planner.h"
 #include "engine/roster.h"
+#include "engine/speculator.h"
 #include "model/model.h"
 
 namespace sluice {
 
 // Runs the model for the requests, on one thread. The Roster says which requests run, the PassPlanner which of their
 // prompts' rows come next, and the Pacer whether it is time for a layer of that pass or for a step of the replies. A
-// turn is at most one of each and leaves the device idle, so an arrival or a cancellation never waits for more.
+// turn is at most one of each and leaves the device idle, so an arrival or a cancellation never waits for more. The
+// Speculator adds drafts to a step.
 //
 // Masks are made on other threads while the model runs. A sequence whose mask is late loses its draw and sits out until
 // the mask comes; the others go on.
 class Scheduler {
  public:
-  using Clock = std::function<Pacer::Duration()>;
+  using Clock = Speculator::Clock;
 
   struct Counters {
     int64_t prompt_passes = 0;
@@ -72,6 +74,7 @@ class Scheduler {
   void finish_pass();
   void end_pass();
   void abandon_pass();
+  void propose_drafts(std::span<Task* const> tasks, int spare_rows);
   // `drawers` has, for each row of the batch that was just queued, the sequence that draws from it, or null.
   std::span<const LogitAdjustment> collect_adjustments(std::span<Sequence* const> drawers);
   void await_other_threads();
@@ -81,6 +84,7 @@ class Scheduler {
   MaskThreads mask_threads_;
   std::vector<LogitAdjustment> adjustments_;
   PrefixCache cache_;
+  Speculator speculator_;
   Roster roster_;
   PassPlanner planner_;
   Pacer pacer_;

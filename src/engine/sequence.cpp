@@ -39,15 +39,45 @@ void Sequence::start_steering(int candidates, MaskThreads& threads) {
   if (!guide_ && Guide::is_needed(request_.steering)) guide_.emplace(request_, candidates, threads);
 }
 
-LogitAdjustment Sequence::take_adjustment() {
-  missed_draw_ = mask_pending();
+LogitAdjustment Sequence::take_adjustment(int place) {
+  if (place == 0) missed_draw_ = mask_pending();
   if (!guide_ || missed_draw_) return {};
+  if (place == 0) drafts_.resize(std::min<size_t>(drafts_.size(), guide_->places_ready() - 1));
+  if (place > std::ssize(drafts_)) return {};
   try {
-    return guide_->adjustment();
+    return guide_->adjustment(place);
   } catch (const Error& error) {
     finish(FinishReason::kError, error.what());
     return {};
   }
+}
+
+int Sequence::most_drafts() const { return std::min(draft_depth().value_or(kMaxDrafts), greatest_size() - size() - 1); }
+
+// A stop token needs no row, since nothing is drawn after it.
+int Sequence::usable_drafts(std::span<const TokenId> drafts) const {
+  if (guide_ && (!guide_->ready() || !guide_->allows(drafts.front()))) return 0;
+  const auto before_stop = std::ranges::find_first_of(drafts, request_.stop_tokens) - drafts.begin();
+  return std::min(static_cast<int>(before_stop), most_drafts());
+}
+
+void Sequence::set_drafts(std::span<const TokenId> drafts) {
+  drafts_.assign(drafts.begin(), drafts.end());
+  if (guide_ && !drafts.empty()) guide_->look_ahead(drafts);
+}
+
+int Sequence::simulated_accepts() const {
+  const auto uniform = [&](int place) {
+    return static_cast<double>(noise_key(~request_.sampling.seed, size(), place) >> 11) * 0x1p-53;
+  };
+  int place = 0;
+  while (place < kMaxDrafts && uniform(place) < simulation()->chances[place]) ++place;
+  return place;
+}
+
+const ForcedPicks* Sequence::forced_picks_of_draft(int place) const {
+  return simulation() != nullptr && place >= simulated_accepts() ? simulation()->rejected_picks[place].get()
+                                                                 : forced_picks();
 }
 
 bool Sequence::wants_prompt_row(int position) const {
@@ -69,28 +99,43 @@ SampleRequest Sequence::request_for(int position) const {
           .top_count = request_.logprobs.value_or(-1)};
 }
 
-void Sequence::accept(int position, const SampleResult& result) {
-  if (finished_) return;
-  if (result.finite == 0) {
-    finish(FinishReason::kError, fmt::format("the model gave non-finite logits after position {}", position));
-    return;
+int Sequence::accept(int position, std::span<const SampleResult> results) {
+  const std::vector<TokenId> drafts = std::exchange(drafts_, {});
+  const int simulated = simulation() != nullptr ? simulated_accepts() : 0;
+  for (int place = 0; !finished_; ++place) {
+    SampleResult result = results[place];
+    if (result.finite == 0) {
+      // The tokens before it would have been delivered without drafts.
+      if (place > 0) listener_(std::exchange(pending_, {}));
+      finish(FinishReason::kError, fmt::format("the model gave non-finite logits after position {}", position + place));
+      return place;
+    }
+    if (position + 1 < prompt_size_) {
+      pending_.prompt_scores.push_back(scored_token(result));
+      ++scored_rows_;
+      break;
+    }
+    if (missed_draw_) break;
+    const bool is_draft =
+        place < std::ssize(drafts) && (simulation() != nullptr ? place < simulated : result.token == drafts[place]);
+    if (is_draft) result.token = drafts[place];
+    if (const std::optional<FinishReason> ending = append(result)) {
+      finish(*ending);
+      return place;
+    }
+    if (is_draft) continue;
+    if (guide_) guide_->advance(tokens().last(place + 1));
+    listener_(std::exchange(pending_, {}));
+    return place;
   }
-  if (position + 1 < prompt_size_) {
-    pending_.prompt_scores.push_back(scored_token(result));
-    ++scored_rows_;
-    return;
-  }
-  if (missed_draw_) return;
+  return 0;
+}
+
+std::optional<FinishReason> Sequence::append(const SampleResult& result) {
   request_.prompt.push_back(result.token);
   pending_.tokens.push_back(scored_token(result));
-  if (std::ranges::count(request_.stop_tokens, result.token) > 0) {
-    finish(FinishReason::kStop);
-  } else if (size() - prompt_size_ >= request_.max_tokens) {
-    finish(FinishReason::kLength);
-  } else {
-    if (guide_) guide_->advance(result.token);
-    listener_(std::exchange(pending_, {}));
-  }
+  if (std::ranges::count(request_.stop_tokens, result.token) > 0) return FinishReason::kStop;
+  return size() >= greatest_size() ? std::optional(FinishReason::kLength) : std::nullopt;
 }
 
 void Sequence::prompt_done() {

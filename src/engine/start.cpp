@@ -22,6 +22,8 @@ constexpr int kCpuTileRows = 512;
 constexpr int kTilesInTieredPass = 4;
 // Scoring a prompt and catching up after an eviction go this many rows at a time, however few sequences are allowed.
 constexpr int kFewestReplyRows = 32;
+// With a drafter: eight sequences and all their drafts.
+constexpr int kFewestDraftedRows = 8 * (kMaxDrafts + 1);
 
 // The engine's thread and the one that moves experts each keep a core busy during a step.
 constexpr int kThreadsBesideMisses = 2;
@@ -34,27 +36,32 @@ bool loads_tower(const Checkpoint& checkpoint, const EngineOptions& options) {
 }
 
 // Scratch is sized for the longest window that could be chosen; the one that fits needs no more.
-ModelLimits first_limits(const Checkpoint& checkpoint, const EngineOptions& options, bool gpu, bool tiered) {
+ModelLimits first_limits(const Checkpoint& checkpoint, const DrafterCheckpoint* drafter, const EngineOptions& options,
+                         bool gpu, bool tiered) {
   const ModelConfig& config = checkpoint.config();
   const int tile_rows = gpu ? kGpuTileRows : kCpuTileRows;
   return {.prompt_rows = options.max_num_batched_tokens.value_or(tile_rows * (tiered ? kTilesInTieredPass : 1)),
-          .reply_rows = std::max(options.max_num_seqs, kFewestReplyRows),
+          .reply_rows = std::max(options.max_num_seqs, drafter != nullptr ? kFewestDraftedRows : kFewestReplyRows),
           .sequences = options.max_num_seqs,
           .window = std::min(options.max_model_len.value_or(config.max_positions), config.max_positions),
           .candidates = std::min(options.tokens_with_text.value_or(config.vocabulary), config.vocabulary),
           .cache_format = options.cache_format,
           .tile_rows = tile_rows,
           .tiers = tiered ? std::optional(ExpertTiers{.device_slots = gpu ? 1 : 0}) : std::nullopt,
+          .drafter = drafter,
+          .draft_depth = options.draft_depth,
           .forced_picks = options.forced_picks,
           .media_rows = loads_tower(checkpoint, options) ? kCachedMediaRows : 0};
 }
 
-MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const EngineOptions& options) {
+MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const DrafterCheckpoint* drafter,
+                       const EngineOptions& options) {
   const ModelConfig& config = checkpoint.config();
   const Device& device = backend.device();
   const ExpertLayout experts = expert_layout(checkpoint);
   const auto scratch_bytes = [&](bool tiered) {
-    return Model::scratch_bytes(backend, checkpoint, first_limits(checkpoint, options, device.is_gpu(), tiered));
+    return Model::scratch_bytes(backend, checkpoint,
+                                first_limits(checkpoint, drafter, options, device.is_gpu(), tiered));
   };
   MemoryNeeds needs{.gpu = device.is_gpu() ? device.name() : "",
                     .gpu_memory = {device.free_bytes(), options.gpu_memory},
@@ -66,7 +73,7 @@ MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const Eng
                     .layer_experts = experts.experts,
                     .resident_scratch_bytes = scratch_bytes(false),
                     .tiered_scratch_bytes = scratch_bytes(experts.count() > 0),
-                    .page_bytes = Model::page_layout(config, options.cache_format).bytes(),
+                    .page_bytes = Model::page_layout(config, options.cache_format, drafter).bytes(),
                     .longest_window = config.max_positions,
                     .window = options.max_model_len,
                     .sequences = options.max_num_seqs};
@@ -75,15 +82,16 @@ MemoryNeeds find_needs(Backend& backend, const Checkpoint& checkpoint, const Eng
     needs.dense_bytes += needs.tower_bytes;
     needs.media_bytes = TowerCache::bytes_needed(kCachedMediaRows, config.hidden_width);
   }
+  if (drafter != nullptr) needs.dense_bytes += DrafterWeights::bytes_needed(*drafter);
   if (options.gpu_expert_percent) needs.gpu_experts = needs.experts * *options.gpu_expert_percent / 100;
   return needs;
 }
 
-std::string describe_default_windows(const ModelConfig& config, MemoryNeeds needs) {
+std::string describe_default_windows(const ModelConfig& config, const DrafterCheckpoint* drafter, MemoryNeeds needs) {
   needs.window.reset();
   std::vector<std::string> windows;
   for (const CacheFormat format : kCacheFormats) {
-    needs.page_bytes = Model::page_layout(config, format).bytes();
+    needs.page_bytes = Model::page_layout(config, format, drafter).bytes();
     try {
       windows.push_back(fmt::format("{} with {}", plan_memory(needs).window, name_of(format)));
     } catch (const Error&) {
@@ -91,6 +99,32 @@ std::string describe_default_windows(const ModelConfig& config, MemoryNeeds need
     }
   }
   return fmt::format("{}", fmt::join(windows, ", "));
+}
+
+bool fits(const MemoryNeeds& needs) {
+  try {
+    plan_memory(needs);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// One that the user did not ask for gives way, rather than stop the model from starting.
+std::unique_ptr<DrafterCheckpoint> choose_drafter(Backend& backend, const Checkpoint& checkpoint,
+                                                  const EngineOptions& options) {
+  std::unique_ptr<DrafterCheckpoint> drafter = open_drafter(options.drafter, checkpoint);
+  if (!drafter) return nullptr;
+  const std::string_view kind = name_of(drafter->config().kind);
+  if (options.drafter == "auto" && !fits(find_needs(backend, checkpoint, drafter.get(), options)) &&
+      fits(find_needs(backend, checkpoint, nullptr, options))) {
+    log_warning(
+        fmt::format("there will be no drafts: {} does not fit in memory beside the model and its window", kind));
+    return nullptr;
+  }
+  log_info(fmt::format("drafter: {} ({}), {} of the weights below, up to {} drafts a round", kind, drafter->name(),
+                       format_bytes(DrafterWeights::bytes_needed(*drafter)), drafter->config().drafts()));
+  return drafter;
 }
 
 }  // namespace
@@ -113,13 +147,14 @@ std::unique_ptr<Generator> start_engine(const Checkpoint& checkpoint, const Engi
     log_warning(fmt::format("images and video will be refused, because the vision tower cannot be used: {}", fault));
   }
 
-  const MemoryNeeds needs = find_needs(*backend, checkpoint, options);
+  const std::unique_ptr<DrafterCheckpoint> drafter = choose_drafter(*backend, checkpoint, options);
+  const MemoryNeeds needs = find_needs(*backend, checkpoint, drafter.get(), options);
   const MemoryPlan plan = plan_memory(needs);
   for (const std::string& line : describe(needs, plan, name_of(options.cache_format))) log_info(line);
   log_info(fmt::format("window {} tokens; the default for each --kv-cache-dtype is {}", plan.window,
-                       describe_default_windows(config, needs)));
+                       describe_default_windows(config, drafter.get(), needs)));
 
-  ModelLimits limits = first_limits(checkpoint, options, gpu, plan.tiers.has_value());
+  ModelLimits limits = first_limits(checkpoint, drafter.get(), options, gpu, plan.tiers.has_value());
   limits.window = plan.window;
   limits.pages = plan.pages;
   limits.host_pages = plan.host_pages;

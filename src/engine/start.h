@@ -28,7 +28,9 @@ struct EngineOptions {
   std::optional<uint64_t> host_memory;
   std::optional<std::string> cache_dir;  // where pages outlive the process
   uint64_t cache_dir_bytes = 64 * kGiB;
-  bool vision = true;  // otherwise the tower is not loaded
+  bool vision = true;              // otherwise the tower is not loaded
+  std::string drafter = "auto";    // as open_drafter() takes it
+  std::optional<int> draft_depth;  // default: chosen for each round
 
   // For benchmarks.
   std::optional<int> gpu_expert_percent;

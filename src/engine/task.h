@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "engine/depth_policy.h"
 #include "engine/sequence.h"
 #include "memory/prefix_cache.h"
 #include "model/pass.h"
@@ -19,6 +20,9 @@ struct Task {
   int slot = 0;
   int computed = 0;  // leading positions that need not be run
   bool in_pass = false;
+
+  DraftHistory draft_history;
+  int drafted_at = 0;  // the sequence's size then
 
   // The lower goes first.
   auto rank() const { return std::tuple(is_preparation, sequence.priority(), sequence.id()); }

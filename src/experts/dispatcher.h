@@ -15,7 +15,7 @@ namespace sluice {
 // It spins during a step and sleeps soon after.
 class Dispatcher {
  public:
-  static constexpr std::chrono::microseconds kSpin{2000};  // longer than the gap between two steps
+  static constexpr std::chrono::microseconds kSpin{5000};  // longer than the gap between two steps, drafting included
 
   Dispatcher(Shelves& shelves, Backend& cpu, const HostMail& mail, std::byte* landings, const MissRates& rates);
   ~Dispatcher();

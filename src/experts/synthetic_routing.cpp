@@ -48,7 +48,8 @@ struct Terms {
 
 }  // namespace
 
-ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool) {
+ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool,
+                              int variant) {
   ForcedPicks picks(positions, shape.layers, shape.picks);
   const Drift slow(235);
   const Drift fast(4.9F);
@@ -66,7 +67,8 @@ ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t
       std::ranges::transform(terms, scores.begin(), [&](Terms& term) {
         const uint64_t bits = mix64(++key);
         return 0.53F * term.fixed + 0.88F * slow.step(term.slow, gaussian(bits, 0)) +
-               0.82F * fast.step(term.fast, gaussian(bits, 1)) + gaussian(bits, 2);
+               0.82F * fast.step(term.fast, gaussian(bits, 1)) +
+               gaussian(variant == 0 ? bits : mix64(bits + variant), 2);
       });
       std::ranges::partial_sort(experts, experts.begin() + shape.picks, std::greater(),
                                 [&](uint16_t expert) { return scores[expert]; });

@@ -16,6 +16,9 @@ struct RoutingShape {
   int picks = 0;
 };
 
-ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool);
+// Each `variant` is for other tokens at the same places of the conversation, such as rejected drafts, and has its own
+// n.
+ForcedPicks synthetic_routing(const RoutingShape& shape, int positions, uint64_t conversation, ThreadPool& pool,
+                              int variant = 0);
 
 }  // namespace sluice

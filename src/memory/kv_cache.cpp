@@ -7,9 +7,9 @@
 
 namespace sluice {
 
-void PageLayout::add_layer(bool indexed) {
-  offsets_.push_back(bytes_);
-  bytes_ += (2 * kv_heads_ + (indexed ? 1 : 0)) * plane_bytes(format_);
+void PageLayout::add_layer(CacheFormat format, int kv_heads, bool indexed) {
+  layers_.push_back({format, kv_heads, bytes_});
+  bytes_ += (2 * kv_heads + (indexed ? 1 : 0)) * plane_bytes(format);
 }
 
 KvCache::KvCache(Device& device, PageLayout layout, std::byte* memory, int pages, int sequences, int max_blocks)
@@ -21,9 +21,10 @@ KvCache::KvCache(Device& device, PageLayout layout, std::byte* memory, int pages
       table_(device, static_cast<size_t>(sequences) * max_blocks) {}
 
 KvLayer KvCache::layer(int index) const {
-  return {.format = layout_.format(),
-          .kv_heads = layout_.kv_heads(),
-          .first_page = memory_ + layout_.offset(index),
+  const PageLayout::Layer& layer = layout_.layer(index);
+  return {.format = layer.format,
+          .kv_heads = layer.kv_heads,
+          .first_page = memory_ + layer.offset,
           .page_bytes = layout_.bytes(),
           .page_table = table_.data(),
           .max_blocks = max_blocks_};

@@ -12,18 +12,25 @@ namespace sluice {
 // Where each layer's planes lie in a page.
 class PageLayout {
  public:
+  struct Layer {
+    CacheFormat format;
+    int kv_heads;
+    size_t offset;
+  };
+
+  // These are the model's. A drafter's layers have their own.
   PageLayout(CacheFormat format, int kv_heads) : format_(format), kv_heads_(kv_heads) {}
-  void add_layer(bool indexed);
+  void add_layer(bool indexed) { add_layer(format_, kv_heads_, indexed); }
+  void add_layer(CacheFormat format, int kv_heads, bool indexed);
 
   CacheFormat format() const { return format_; }
-  int kv_heads() const { return kv_heads_; }
-  size_t offset(int layer) const { return offsets_[layer]; }
+  const Layer& layer(int index) const { return layers_[index]; }
   size_t bytes() const { return bytes_; }
 
  private:
   CacheFormat format_;
   int kv_heads_;
-  std::vector<size_t> offsets_;
+  std::vector<Layer> layers_;
   size_t bytes_ = 0;
 };
 

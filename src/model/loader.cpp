@@ -146,9 +146,10 @@ void Loader::add_terms(const Tensor& source, const Terms& terms, const MatrixSha
                      }});
 }
 
-void Loader::add_floats(const Tensor& source, std::byte* place) {
+void Loader::add_floats(const Tensor& source, std::byte* place, float added) {
   pieces_.push_back({source.bytes(), [=, this, &source](Workspace&) {
-                       const std::vector<float> values = read_floats(source);
+                       std::vector<float> values = read_floats(source);
+                       for (float& value : values) value += added;
                        device_.copy_now(place, values.data(), values.size() * sizeof(float));
                      }});
 }

@@ -33,7 +33,7 @@ class Loader {
   void add_terms(const Tensor& source, const Terms& terms, const MatrixShape& shape, std::byte* matrix);
   // As the bf16 terms of ops/route.h.
   void add_router(const Tensor& source, const MatrixShape& shape, std::byte* matrix);
-  void add_floats(const Tensor& source, std::byte* place);
+  void add_floats(const Tensor& source, std::byte* place, float added = 0);
   void add_bytes(const Tensor& source, std::byte* place);
 
   // As one piece of memory, which may be the host's.

@@ -20,13 +20,18 @@ uint64_t tower_scratch_bytes(const Checkpoint& checkpoint, const ModelLimits& li
   return limits.media_rows > 0 ? Tower::least_scratch_bytes(checkpoint, tower_limits(limits)) : 0;
 }
 
+int widest_draft_input(const ModelLimits& limits) {
+  if (limits.drafter == nullptr) return 0;
+  return std::max(limits.drafter->config().query_heads * kHeadWidth, limits.drafter->config().mlp_width);
+}
+
 OpLimits op_limits(const Checkpoint& checkpoint, const ModelLimits& limits) {
   const ModelConfig& config = checkpoint.config();
   return {.prompt_rows = tile_rows(limits),
           .reply_rows = limits.reply_rows,
           .hidden_width = config.hidden_width,
           .widest_input = std::max({config.hidden_width, config.query_heads() * kHeadWidth, config.dense_width,
-                                    config.shared_width, config.expert_width}),
+                                    config.shared_width, config.expert_width, widest_draft_input(limits)}),
           .expert_width = config.expert_width,
           .experts = config.experts,
           .picks_per_row = config.experts_per_token,
@@ -37,6 +42,10 @@ OpLimits op_limits(const Checkpoint& checkpoint, const ModelLimits& limits) {
           .prompt_inputs = limits.media_rows > 0 ? Tower::prompt_inputs(checkpoint, tower_limits(limits)) : 0};
 }
 
+DraftLimits draft_limits(const ModelLimits& limits) {
+  return {limits.prompt_rows, tile_rows(limits), limits.reply_rows};
+}
+
 PassLimits prompt_limits(const ModelLimits& limits) {
   return {RowKind::kPrompt, limits.prompt_rows, tile_rows(limits), limits.forced_picks};
 }
@@ -45,7 +54,8 @@ PassLimits reply_limits(const ModelLimits& limits) {
 }
 
 uint64_t arena_bytes(const Checkpoint& checkpoint, const ModelLimits& limits) {
-  const uint64_t pages = limits.pages * Model::page_layout(checkpoint.config(), limits.cache_format).bytes();
+  const uint64_t pages =
+      limits.pages * Model::page_layout(checkpoint.config(), limits.cache_format, limits.drafter).bytes();
   if (!limits.tiers) return pages;
   const uint64_t slot = expert_layout(checkpoint).slot_bytes();
   return std::max(limits.tiers->device_slots * slot, pages + limits.tiers->fewest_device_slots * slot);
@@ -53,19 +63,22 @@ uint64_t arena_bytes(const Checkpoint& checkpoint, const ModelLimits& limits) {
 
 }  // namespace
 
-PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format) {
+PageLayout Model::page_layout(const ModelConfig& config, CacheFormat format, const DrafterCheckpoint* drafter) {
   PageLayout layout(format, config.kv_heads);
   for (const LayerKind& kind : config.layers) layout.add_layer(kind.sparse_attention);
+  if (drafter != nullptr) Drafter::add_layers(drafter->config(), layout);
   return layout;
 }
 
-uint64_t Model::scratch_bytes(const Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits) {
+uint64_t Model::scratch_bytes(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits) {
   const ModelConfig& config = checkpoint.config();
   const bool offloaded = limits.tiers && limits.tiers->device_slots > 0;
   return backend.scratch_bytes(op_limits(checkpoint, limits)) + Decoder::bytes_needed(config, limits.reply_rows) +
          std::max(Decoder::bytes_needed(config, tile_rows(limits)), tower_scratch_bytes(checkpoint, limits)) +
          Head::bytes_needed(config, limits.reply_rows) + Pass::bytes_needed(config, prompt_limits(limits)) +
          Pass::bytes_needed(config, reply_limits(limits)) + sizeof(int32_t) * limits.sequences * max_blocks(limits) +
+         (limits.drafter != nullptr ? Drafter::scratch_bytes(backend, limits.drafter->config(), draft_limits(limits))
+                                    : 0) +
          (offloaded ? offload_scratch_bytes(expert_layout(checkpoint), limits.reply_rows) : 0);
 }
 
@@ -77,8 +90,8 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
       arena_(backend.device(), arena_bytes(checkpoint, limits)),
       experts_(make_store(checkpoint, threads)),
       weights_(backend.device(), checkpoint, experts_->first_reads(), threads, progress),
-      cache_(backend.device(), page_layout(config_, limits.cache_format), arena_.data(), limits.pages, limits.sequences,
-             max_blocks(limits)),
+      cache_(backend.device(), page_layout(config_, limits.cache_format, limits.drafter), arena_.data(), limits.pages,
+             limits.sequences, max_blocks(limits)),
       decoder_(backend, config_, weights_.dense(), *experts_, cache_, limits.reply_rows),
       prompt_decoder_(backend, config_, weights_.dense(), *experts_, cache_, tile_rows(limits),
                       tower_scratch_bytes(checkpoint, limits)),
@@ -88,6 +101,11 @@ Model::Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& 
   if (limits.media_rows > 0) {
     media_ = std::make_unique<MediaFeed>(backend, checkpoint, tower_limits(limits), limits.media_rows,
                                          prompt_decoder_.scratch(), threads);
+  }
+  if (limits.drafter != nullptr) {
+    const DraftTarget target{weights_.dense(), cache_, static_cast<int>(config_.layers.size()), limits.candidates,
+                             head_.logit_memory()};
+    drafter_ = std::make_unique<Drafter>(backend, *limits.drafter, target, draft_limits(limits), threads);
   }
   backend.reserve(op_limits(checkpoint, limits));
   experts_->start();
@@ -119,14 +137,19 @@ std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::s
   const int rows = reply_.rows();
   if (static_cast<int>(requests.size()) != rows) fail("{} sampling requests for {} rows", requests.size(), rows);
   head_.assign(requests);
+  if (drafter_) drafter_->context().begin_step(rows);
   Replay& replay = steps_[rows];
   if (!replay) {
     replay = backend_.device().record([this] {
       const Tile& tile = reply_.tiles().front();
       reply_.upload();
       head_.upload();
+      if (drafter_) drafter_->context().upload();
       decoder_.embed(tile);
-      for (int layer = 0; layer < std::ssize(config_.layers); ++layer, ++pulse_) decoder_.run_layer(tile, layer);
+      for (int layer = 0; layer < std::ssize(config_.layers); ++layer, ++pulse_) {
+        decoder_.run_layer(tile, layer);
+        tap(reply_, tile, layer);
+      }
       head_.project(tile.normed);
     });
   }
@@ -136,6 +159,10 @@ std::span<const SampleResult> Model::step(std::span<const TokenRun> runs, std::s
   experts_->end_step();
   ++pulse_;
   return results;
+}
+
+void Model::tap(const Pass& pass, const Tile& tile, int layer) {
+  if (drafter_) drafter_->context().tap(tile, static_cast<int>(tile.tokens - pass.tiles().front().tokens), layer);
 }
 
 void Model::begin_prompt(std::span<const TokenRun> runs) {
@@ -167,6 +194,7 @@ void Model::abandon_prompt() {
 bool Model::advance_prompt() {
   for (const Tile& tile : prompt_.tiles()) {
     prompt_decoder_.run_layer(tile, next_prompt_layer_);
+    tap(prompt_, tile, next_prompt_layer_);
     ++pulse_;
   }
   wait();

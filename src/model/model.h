@@ -6,6 +6,7 @@
 #include <span>
 
 #include "model/decoder.h"
+#include "model/drafter.h"
 #include "model/head.h"
 #include "model/media_feed.h"
 
@@ -24,17 +25,20 @@ struct ModelLimits {
   int tile_rows = std::numeric_limits<int>::max();   // how many of a pass's rows the operations take at once
   std::optional<ExpertTiers> tiers;                  // unless every expert stays on the device
   OffloadOptions offload;
-  bool forced_picks = false;  // every run then has them
-  int media_rows = 0;         // that are kept encoded, and so the most in a segment; with none, the tower is not loaded
+  const DrafterCheckpoint* drafter = nullptr;  // read only while the model loads
+  std::optional<int> draft_depth;              // for requests that give none
+  bool forced_picks = false;                   // every run then has them
+  int media_rows = 0;  // that are kept encoded, and so the most in a segment; with none, the tower is not loaded
 };
 
 // A loaded model and its cache, run a batch at a time. One prompt pass may be under way while reply steps run. The
 // caller takes, claims and maps a row's page before running the row.
 class Model {
  public:
-  static PageLayout page_layout(const ModelConfig& config, CacheFormat format);
+  static PageLayout page_layout(const ModelConfig& config, CacheFormat format,
+                                const DrafterCheckpoint* drafter = nullptr);
   // All but the weights and the pages.
-  static uint64_t scratch_bytes(const Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits);
+  static uint64_t scratch_bytes(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits);
 
   // With tiers, `checkpoint` must outlive the model.
   Model(Backend& backend, const Checkpoint& checkpoint, const ModelLimits& limits, int threads,
@@ -43,6 +47,7 @@ class Model {
   const ModelConfig& config() const { return config_; }
   const ModelLimits& limits() const { return limits_; }
   const MediaFeed* media() const { return media_.get(); }  // null without a tower
+  Drafter* drafter() { return drafter_.get(); }            // or null
   KvCache& cache() { return cache_; }
   // Makes the memory below cache().pages_spanned() the pages' own. It must come between taking a page and using it.
   void claim_pages();
@@ -76,6 +81,7 @@ class Model {
   uint64_t pulse() const { return pulse_; }
 
  private:
+  void tap(const Pass& pass, const Tile& tile, int layer);
   std::unique_ptr<ExpertStore> make_store(const Checkpoint& checkpoint, int threads);
   void norm_embeddings();
 
@@ -95,6 +101,7 @@ class Model {
   Pass prompt_;
   int next_prompt_layer_ = 0;
   Pass reply_;
+  std::unique_ptr<Drafter> drafter_;
   std::map<int, Replay> steps_;  // by rows
 };
 

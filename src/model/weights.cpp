@@ -7,25 +7,12 @@
 #include <optional>
 #include <utility>
 
-#include "base/cutter.h"
 #include "base/log.h"
-#include "model/loader.h"
+#include "model/placer.h"
 #include "ops/route.h"
 
 namespace sluice {
 namespace {
-
-// The modules have one format and one input, and go one below the other.
-MatrixShape shape_of(std::span<const StoredLinear* const> modules) {
-  MatrixShape shape{modules.front()->format, 0, modules.front()->columns};
-  for (size_t index = 0; index < modules.size(); ++index) {
-    shape.rows += round_up(modules[index]->rows, kWidthMultiple);
-    if (shape.format == WeightFormat::kTrellis) shape.modules.at(index) = {modules[index]->rows, modules[index]->bits};
-  }
-  return shape;
-}
-
-MatrixShape gated_shape_of(const StoredMlp& mlp) { return shape_of(std::array{&mlp.gate, &mlp.up}); }
 
 ExpertShape expert_shape_of(const StoredMlp& mlp) { return {gated_shape_of(mlp), shape_of(std::array{&mlp.down})}; }
 
@@ -47,13 +34,9 @@ void log_notices(const StoredModel& model) {
   }
 }
 
-// Lays the dense weights out in one buffer and lists their loading. With no buffer and no loader it only counts.
-class Placer {
+class DensePlacer : public Placer {
  public:
-  Placer(const ModelConfig& config, std::byte* memory, Loader* loader)
-      : config_(config), cutter_(memory), loader_(loader) {}
-
-  uint64_t used() const { return cutter_.used(); }
+  DensePlacer(const ModelConfig& config, std::byte* memory, Loader* loader) : Placer(memory, loader), config_(config) {}
 
   DenseWeights model(const StoredModel& stored) {
     DenseWeights weights;
@@ -69,7 +52,7 @@ class Placer {
       weights.layers.push_back(layer(stored.layers[index], config_.layers[index]));
     }
     weights.final_norm = floats(*stored.final_norm, config_.hidden_width);
-    weights.head = joined({&stored.head}).front();
+    weights.head = matrix(stored.head);
     return weights;
   }
 
@@ -87,71 +70,24 @@ class Placer {
       projections.insert(projections.end(), {&stored.index_query, &stored.index_key});
     }
     weights.projections = joined(projections);
-    weights.output = joined({&stored.output}).front();
+    weights.output = matrix(stored.output);
     weights.gate_up = gated(stored.mlp);
-    weights.down = joined({&stored.mlp.down}).front();
+    weights.down = matrix(stored.mlp.down);
     if (kind.moe) {
-      weights.router = router(*stored.router);
+      weights.router =
+          router(*stored.router, {WeightFormat::kBf16, router_rows(config_.experts), config_.hidden_width});
       weights.router_bias = floats(*stored.router_bias, config_.experts);
     }
     return weights;
   }
 
-  std::vector<Matrix> joined(const std::vector<const StoredLinear*>& modules) {
-    std::vector<Matrix> matrices;
-    for (auto first = modules.begin(); first != modules.end();) {
-      auto end = std::find_if(first, modules.end(),
-                              [&](const StoredLinear* next) { return next->format != (*first)->format; });
-      if ((*first)->format == WeightFormat::kTrellis)
-        end = first + std::min<ptrdiff_t>(end - first, kMaxTrellisModules);
-      const MatrixShape shape = shape_of({first, end});
-      std::byte* place = take(shape.bytes());
-      for (int row = 0; first != end; row += (*first++)->rows) {
-        if (loader_ != nullptr) loader_->add_linear(**first, shape, place, row);
-      }
-      matrices.push_back({shape, place});
-    }
-    return matrices;
-  }
-
-  Matrix gated(const StoredMlp& mlp) {
-    const MatrixShape shape = gated_shape_of(mlp);
-    std::byte* place = take(shape.bytes());
-    if (loader_ != nullptr) loader_->add_gated(mlp, shape, place);
-    return {shape, place};
-  }
-
-  Matrix router(const Tensor& tensor) {
-    const MatrixShape shape{WeightFormat::kBf16, router_rows(config_.experts), config_.hidden_width};
-    std::byte* place = take(shape.bytes());
-    if (loader_ != nullptr) loader_->add_router(tensor, shape, place);
-    return {shape, place};
-  }
-
-  template <typename T>
-  const T* copied(const Tensor& tensor) {
-    std::byte* place = take(tensor.bytes());
-    if (loader_ != nullptr) loader_->add_bytes(tensor, place);
-    return reinterpret_cast<const T*>(place);
-  }
-
-  const float* floats(const Tensor& tensor, size_t count) {
-    std::byte* place = take(count * sizeof(float));
-    if (loader_ != nullptr) loader_->add_floats(tensor, place);
-    return reinterpret_cast<const float*>(place);
-  }
-
-  std::byte* take(uint64_t bytes) { return cutter_.take<std::byte>(bytes); }
-
   const ModelConfig& config_;
-  Cutter cutter_;
-  Loader* loader_;
 };
 
 }  // namespace
 
 uint64_t Weights::dense_bytes(const Checkpoint& checkpoint) {
-  Placer counter(checkpoint.config(), nullptr, nullptr);
+  DensePlacer counter(checkpoint.config(), nullptr, nullptr);
   counter.model(checkpoint.weights());
   return counter.used();
 }
@@ -161,7 +97,7 @@ Weights::Weights(Device& device, const Checkpoint& checkpoint, std::span<const E
     : memory_(device.allocate(dense_bytes(checkpoint))) {
   log_notices(checkpoint.weights());
   Loader loader(device, threads);
-  dense_ = Placer(checkpoint.config(), memory_.get(), &loader).model(checkpoint.weights());
+  dense_ = DensePlacer(checkpoint.config(), memory_.get(), &loader).model(checkpoint.weights());
   add_experts(loader, checkpoint, experts);
   loader.run(progress);
 }

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "checkpoint/tower.h"
+#include "engine/media_requests.h"
 #include "engine/scheduler_fixture.h"
 #include "engine/start.h"
 #include "memory/block_keys.h"
@@ -10,25 +11,6 @@ namespace sluice {
 namespace {
 
 using testing::ElementsAre;
-
-// Of `rows` by `columns` tokens in each group.
-std::shared_ptr<const MediaSegment> noise(int rows, int columns, uint64_t seed, int frames = 1) {
-  std::vector<uint8_t> pixels(size_t{3} * 28 * 28 * frames * rows * columns);
-  uint64_t state = mix64(seed + 1);
-  for (uint8_t& pixel : pixels) pixel = static_cast<uint8_t>(mix64(++state));
-  return std::make_shared<MediaSegment>(frames, 28 * rows, 28 * columns, std::move(pixels));
-}
-
-// Puts the segment's groups from `start` on, with three other tokens between them.
-GenerationRequest with_media(GenerationRequest request, const VisionInput& vision,
-                             const std::shared_ptr<const MediaSegment>& segment, int start) {
-  PlacedMedia& placed = request.media.emplace_back(PlacedMedia{segment});
-  for (int group = 0; group < segment->groups(vision); ++group, start += segment->group_rows(vision) + 3) {
-    placed.group_starts.push_back(start);
-    std::fill_n(request.prompt.begin() + start, segment->group_rows(vision), vision.image_token);
-  }
-  return request;
-}
 
 class Media : public SchedulerFixture {
  protected:

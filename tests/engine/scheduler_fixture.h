@@ -42,8 +42,8 @@ class SchedulerFixture : public BackendTest {
     scheduler_.reset();
     store_.reset();
     model_.reset();
-    limits.reply_rows = std::max(limits.sequences, 8);
-    limits.candidates = 499;
+    limits.reply_rows = std::max({limits.sequences, limits.reply_rows, 8});
+    limits.candidates = candidates_;
     model_ = std::make_unique<Model>(backend(), checkpoint_, limits, 2, Progress{});
     std::unique_ptr<DiskTier> disk;
     if (cache_dir) {
@@ -104,6 +104,7 @@ class SchedulerFixture : public BackendTest {
     return transcript;
   }
 
+  int candidates_ = 499;
   Pacer::Duration layer_time_ = std::chrono::milliseconds(2);
   Pacer::Duration step_time_ = std::chrono::milliseconds(1);
   EditedCheckpoint checkpoint_{small_spec()};

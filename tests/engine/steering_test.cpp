@@ -4,34 +4,10 @@
 #include <map>
 
 #include "engine/scheduler_fixture.h"
+#include "engine/sum_constraint.h"
 
 namespace sluice {
 namespace {
-
-// Allows the tokens whose remainder by 7 is that of the sum of those so far. `before_fill` gets their number.
-class SumConstraint final : public TokenConstraint {
- public:
-  using Hook = std::function<void(size_t)>;
-
-  static ConstraintMaker maker(const Hook& before_fill = [](size_t) {}) {
-    return [=] { return std::make_unique<SumConstraint>(before_fill); };
-  }
-  explicit SumConstraint(Hook before_fill) : before_fill_(std::move(before_fill)) {}
-
-  bool fill(std::span<uint32_t> allowed) override {
-    before_fill_(sums_.size() - 1);
-    std::ranges::fill(allowed, 0);
-    for (TokenId token = sums_.back() % 7; token < 32 * std::ssize(allowed); token += 7)
-      add_token(allowed.data(), token);
-    return true;
-  }
-  void advance(TokenId token) override { sums_.push_back(sums_.back() + token); }
-  void rewind(int count) override { sums_.resize(sums_.size() - count); }
-
- private:
-  Hook before_fill_;
-  std::vector<int> sums_{3};
-};
 
 std::vector<TokenId> tokens_of(const Transcript& transcript) {
   std::vector<TokenId> tokens;

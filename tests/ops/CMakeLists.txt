@@ -2,7 +2,7 @@ sluice_tests(ops
   SOURCES
     call.cpp checks.cpp cache_problems.cpp row_problems.cpp stored_trellis.cpp weight_formulas.cpp weight_problems.cpp
     cache_codes_test.cpp cache_length_test.cpp
-    cache_test.cpp expert_bits_test.cpp invariance_test.cpp rows_test.cpp sample_test.cpp vision_test.cpp
+    cache_test.cpp drafting_test.cpp expert_bits_test.cpp invariance_test.cpp rows_test.cpp sample_test.cpp vision_test.cpp
     weights_test.cpp
   LINK sluice_ops deps::fmt)
 

@@ -111,7 +111,8 @@ HWY_INLINE hn::Vec<D> activate(D d, const Swiglu& swiglu, hn::Vec<D> gate, hn::V
   const auto limit = hn::Set(d, swiglu.limit);
   gate = lowered_to(gate, limit);
   up = raised_to(lowered_to(up, limit), hn::Neg(limit));
-  return gate * (one / (one + exact_exp(d, hn::Neg(hn::Set(d, swiglu.alpha) * gate)))) * (up + hn::Set(d, swiglu.offset));
+  return gate * (one / (one + exact_exp(d, hn::Neg(hn::Set(d, swiglu.alpha) * gate)))) *
+         (up + hn::Set(d, swiglu.offset));
 }
 
 using Square = std::array<Floats, kWidth>;

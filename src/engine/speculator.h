@@ -1,0 +1,68 @@
+#pragma once
+
+// Drafts for a step's sequences. A draft is accepted only if it is the very token that the model's own keyed draw gives
+// at its position, so drafts change when tokens come and never which.
+//
+// A round is two trips to the device, however many tokens it gives: the drafter's pass, and then the model's step.
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "engine/pacer.h"
+#include "engine/task.h"
+#include "model/model.h"
+
+namespace sluice {
+
+class Speculator {
+ public:
+  using Clock = std::function<Pacer::Duration()>;
+
+  // With no drafter in the model, it does nothing.
+  Speculator(Model& model, PrefixCache& cache, Clock clock);
+
+  // Runs the drafter for those of the step's tasks for which that should pay. Returns whether it did.
+  bool draft(std::span<Task* const> tasks);
+  // Gives their sequences the drafts that are worth verifying, `spare_rows` at most.
+  void propose(int spare_rows);
+
+  // Around the model's step, which has `rows` rows.
+  void begin_step();
+  void end_step(int streams, int rows);
+  // Takes what a task's rows from `first_row` of that step came to. Positions `first` up to `end` are now settled.
+  void note_outcome(const Task& task, int first_row, int first, int end, int accepted);
+
+  // Must come before a task lets go of its pages. It touches the device only if the sequence is to go on.
+  void release(const Task& task);
+
+  const DraftCounters& counters() const { return counters_; }
+
+ private:
+  struct Round {
+    Task* task = nullptr;
+    Draft draft;
+    int depth = 0;
+  };
+
+  bool can_draft(const Task& task) const;
+  bool make_room(Task& task);
+  int block_end(const Task& task) const;
+  Calibration& calibration_for(const Sequence& sequence);
+  double seconds_since(Pacer::Duration start) const;
+
+  Model& model_;
+  Drafter* drafter_;
+  PrefixCache& cache_;
+  Clock clock_;
+  DepthPolicy policy_;
+  DepthPolicy::Decision decision_;
+  std::array<Calibration, 4> calibrations_;
+  DraftHistory everyones_history_;  // stands in for a sequence that has none
+  std::vector<Round> rounds_;
+  Pacer::Duration step_start_{};
+  ExpertCounters experts_before_;
+  DraftCounters counters_;
+};
+
+}  // namespace sluice
