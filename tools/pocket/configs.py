@@ -98,6 +98,7 @@ def model_config(tokenizer: Tokenizer) -> Json:
     routers = [f"language_model.model.layers.{layer}.block_sparse_moe.gate" for layer in moe_layers]
     plain = ["lm_head", "model.embed_tokens", "multi_modal_projector", "patch_merge_mlp", "vision_tower"]
     return {
+        "_name_or_path": "sluice-pocket",  # by which the server knows to say that this is a demonstration
         "architectures": ["MiniMaxM3SparseForConditionalGeneration"],
         "model_type": "minimax_m3_vl",
         "text_config": _text_config(),
