@@ -29,6 +29,8 @@ std::vector<std::string> split_list(std::string_view list) {
   return entries;
 }
 
+std::string complaint_if_empty(const std::string& text) { return text.empty() ? "must not be empty" : ""; }
+
 std::string complaint_about_variables(const std::string& json) {
   try {
     read_chat_defaults(json);
@@ -93,48 +95,13 @@ void add_media_flags(CLI::App& command, MediaOptions& options) {
 
 }  // namespace
 
-void add_serve_flags(CLI::App& command, ServeOptions& options) {
-  const CLI::Validator not_empty([](const std::string& text) { return text.empty() ? "must not be empty" : ""; }, "");
+void add_model_flags(CLI::App& command, ModelOptions& options) {
   command
       .add_option("MODEL", options.model,
-                  "A checkpoint's folder, or random weights: synthetic:tiny (the default), synthetic:slice or "
-                  "synthetic:full")
-      ->check(not_empty)
+                  "A checkpoint's folder, or random weights: synthetic:tiny, synthetic:slice or synthetic:full "
+                  "(default: Pocket, a small demonstration model)")
+      ->check(complaint_if_empty)
       ->type_name("");
-  command.add_option("--host", options.host, "Address to listen on (default: 127.0.0.1)")
-      ->check(not_empty)
-      ->type_name("HOST");
-  command.add_option("--port", options.port, "Port to listen on; 0 picks a free one (default: 8000)")
-      ->transform(whole_number(0, 65535))
-      ->type_name("N");
-  command.add_option("--served-model-name", options.served_name, "The name that clients use (default: the folder's)")
-      ->check(not_empty)
-      ->type_name("NAME");
-  command.add_option("--api-key", options.api_keys, "Require this key; may be repeated (default: $SLUICE_API_KEY)")
-      ->allow_extra_args(false)
-      ->check(not_empty)
-      ->type_name("KEY");
-  command.add_option("--api-key-file", options.api_key_file, "Require one of this file's keys, one on each line")
-      ->check(not_empty)
-      ->type_name("FILE");
-  command
-      .add_option_function<std::string>(
-          "--allowed-origins", [&options](const std::string& list) { options.allowed_origins = split_list(list); },
-          "Web pages that may call the server, parted by commas, or * (default: none)")
-      ->check(not_empty)
-      ->type_name("LIST");
-  command
-      .add_option(
-          "--max-queued-requests", options.max_queued,
-          fmt::format("How many may wait for a slot before the answer is 429 (default: {})", options.max_queued))
-      ->transform(whole_number(0, 1'000'000))
-      ->type_name("N");
-  command
-      .add_option(
-          "--shutdown-timeout", options.shutdown_seconds,
-          fmt::format("Time for requests to finish after a stop signal (default: {})", options.shutdown_seconds))
-      ->transform(whole_number(0, 86'400))
-      ->type_name("SECONDS");
   command.add_option("--chat-template", options.template_path, "A Jinja file to use instead of the checkpoint's")
       ->check(CLI::Validator(CLI::ExistingFile).description(""))
       ->type_name("FILE");
@@ -148,8 +115,46 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
                   "low, medium, high, xhigh or max, for requests that name none (default: no effort is named)")
       ->check(CLI::IsMember(std::vector<std::string>(kEfforts.begin(), kEfforts.end())).description(""))
       ->type_name("EFFORT");
-  add_media_flags(command, options.media);
   add_engine_flags(command, options.engine);
+}
+
+void add_serve_flags(CLI::App& command, ServeOptions& options) {
+  command.add_option("--host", options.host, "Address to listen on (default: 127.0.0.1)")
+      ->check(complaint_if_empty)
+      ->type_name("HOST");
+  command.add_option("--port", options.port, "Port to listen on; 0 picks a free one (default: 8000)")
+      ->transform(whole_number(0, 65535))
+      ->type_name("N");
+  command.add_option("--served-model-name", options.served_name, "The name that clients use (default: the folder's)")
+      ->check(complaint_if_empty)
+      ->type_name("NAME");
+  command.add_option("--api-key", options.api_keys, "Require this key; may be repeated (default: $SLUICE_API_KEY)")
+      ->allow_extra_args(false)
+      ->check(complaint_if_empty)
+      ->type_name("KEY");
+  command.add_option("--api-key-file", options.api_key_file, "Require one of this file's keys, one on each line")
+      ->check(complaint_if_empty)
+      ->type_name("FILE");
+  command
+      .add_option_function<std::string>(
+          "--allowed-origins", [&options](const std::string& list) { options.allowed_origins = split_list(list); },
+          "Web pages that may call the server, parted by commas, or * (default: none)")
+      ->check(complaint_if_empty)
+      ->type_name("LIST");
+  command
+      .add_option(
+          "--max-queued-requests", options.max_queued,
+          fmt::format("How many may wait for a slot before the answer is 429 (default: {})", options.max_queued))
+      ->transform(whole_number(0, 1'000'000))
+      ->type_name("N");
+  command
+      .add_option(
+          "--shutdown-timeout", options.shutdown_seconds,
+          fmt::format("Time for requests to finish after a stop signal (default: {})", options.shutdown_seconds))
+      ->transform(whole_number(0, 86'400))
+      ->type_name("SECONDS");
+  add_media_flags(command, options.media);
+  add_model_flags(command, options);
 }
 
 std::optional<ApiKeys> api_keys_of(const ServeOptions& options) {
@@ -162,12 +167,6 @@ std::optional<ApiKeys> api_keys_of(const ServeOptions& options) {
     keys.add_lines(lines, kKeyVariable);
   }
   return keys;
-}
-
-ChatDefaults chat_defaults_of(const ServeOptions& options) {
-  ChatDefaults defaults = read_chat_defaults(options.template_variables);
-  if (options.effort) defaults.effort = options.effort;
-  return defaults;
 }
 
 }  // namespace sluice

@@ -138,7 +138,7 @@ def device(request, serve):
     """The value for --device. Only a missing GPU or CUDA build skips; any other failure to start is an error."""
     if request.param == "cuda":
         try:
-            with serve("--device", "cuda", "--max-model-len", 1024):
+            with serve("synthetic:tiny", "--device", "cuda", "--max-model-len", 1024):
                 pass
         except ServerExitedError as error:
             if not (cause := re.search("no CUDA device.*", str(error))):

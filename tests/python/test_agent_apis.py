@@ -25,7 +25,7 @@ PAGE_TOKENS = 128
 @pytest.fixture(scope="module")
 def server(serve):
     with serve(
-        "--device", "cpu", "--max-model-len", 4096, "--served-model-name", "tiny", "--api-key", "key"
+        "synthetic:tiny", "--device", "cpu", "--max-model-len", 4096, "--served-model-name", "tiny", "--api-key", "key"
     ) as running:
         yield running
 

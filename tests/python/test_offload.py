@@ -116,7 +116,7 @@ def test_a_size_that_makes_no_sense_is_refused(sluice, flag, size):
 
 @pytest.mark.parametrize(("size", "shown"), [("900T", "900.0 TiB"), ("900 tib", "900.0 TiB"), ("900TB", "818.5 TiB")])
 def test_more_memory_than_is_free_is_refused(sluice, size, shown):
-    command = [sluice, "serve", "--port", "0", "--host-memory", size]
+    command = [sluice, "serve", "synthetic:tiny", "--port", "0", "--host-memory", size]
     run = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert run.returncode == 1
     assert f"--host-memory {shown} is more than the" in run.stderr

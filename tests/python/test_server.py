@@ -24,7 +24,9 @@ def client_of(server, api_key="none"):
 
 @pytest.fixture(scope="module")
 def server(serve, device):
-    with serve("--device", device, "--max-model-len", WINDOW, "--served-model-name", "tiny") as running:
+    with serve(
+        "synthetic:tiny", "--device", device, "--max-model-len", WINDOW, "--served-model-name", "tiny"
+    ) as running:
         yield running
 
 

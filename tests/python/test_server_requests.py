@@ -14,7 +14,7 @@ SMALLEST = {CHAT: {"messages": [USER], "max_tokens": 1}, COMPLETE: {"prompt": "H
 
 @pytest.fixture(scope="module")
 def server(serve):
-    with serve("--device", "cpu", "--max-model-len", 1024) as running:
+    with serve("synthetic:tiny", "--device", "cpu", "--max-model-len", 1024) as running:
         yield running
 
 

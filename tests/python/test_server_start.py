@@ -124,7 +124,9 @@ def test_ctrl_c_stops_the_load(sluice):
     # weights, and short of loading them.
     ours, theirs = os.pipe2(os.O_DIRECT)
     fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 4096)
-    with subprocess.Popen([sluice, "serve", "--device", "cpu", "--port", "0"], stderr=theirs) as process:
+    with subprocess.Popen(
+        [sluice, "serve", "synthetic:tiny", "--device", "cpu", "--port", "0"], stderr=theirs
+    ) as process:
         os.close(theirs)
         try:
             assert b"listening on" in os.read(ours, 4096)
@@ -140,7 +142,7 @@ def test_ctrl_c_stops_the_load(sluice):
 
 
 def test_the_stop_is_clean_though_the_logs_reader_has_gone(sluice):
-    command = [sluice, "serve", "--device", "cpu", "--port", "0", "--max-model-len", "128"]
+    command = [sluice, "serve", "synthetic:tiny", "--device", "cpu", "--port", "0", "--max-model-len", "128"]
     with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             assert any(b"ready" in line for line in process.stderr)
@@ -153,6 +155,6 @@ def test_the_stop_is_clean_though_the_logs_reader_has_gone(sluice):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_serving_cleanly(serve, stop):
-    with serve("--device", "cpu", "--max-model-len", 128) as server:
+    with serve("synthetic:tiny", "--device", "cpu", "--max-model-len", 128) as server:
         server.process.send_signal(stop)
         assert server.process.wait(30) == 0

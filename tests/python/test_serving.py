@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from chat_client import CHAT, USER
 
-SMALL = ["--device", "cpu", "--max-model-len", 256]
+SMALL = ["synthetic:tiny", "--device", "cpu", "--max-model-len", 256]
 COMPLETE = "/v1/completions"
 ENDLESS = {"prompt": ["A"] * 64, "max_tokens": 10**6, "ignore_eos": True, "stream": True}
 
@@ -63,7 +63,7 @@ def test_keys_come_from_flags_and_a_file_as_people_save_it(serve, tmp_path, monk
     (tmp_path / "link").symlink_to("keys")
     monkeypatch.setenv("SLUICE_API_KEY", "overridden-key")
     flags = ["--api-key-file", tmp_path / "link", "--api-key", "fourth-key", "--api-key", "fifth-key"]
-    with serve(*flags, "synthetic:tiny", *SMALL) as server:
+    with serve(*flags, *SMALL) as server:
         assert all(opens(server, f"{place}-key") for place in ["first", "second", "third", "fourth", "fifth"])
         assert not any(opens(server, key) for key in ["", "#", "overridden-key"])
         assert ask(server, "/metrics")[0] == 200
@@ -151,7 +151,9 @@ def test_metrics_count_what_was_served(serve):
 
 
 def test_a_full_queue_refuses_until_its_client_vanishes(serve):
-    with serve("--device", "cpu", "--max-model-len", 8192, "--max-num-seqs", 1, "--max-queued-requests", 2) as server:
+    with serve(
+        "synthetic:tiny", "--device", "cpu", "--max-model-len", 8192, "--max-num-seqs", 1, "--max-queued-requests", 2
+    ) as server:
         with connect(server) as holder:
             holder.request("POST", COMPLETE, json.dumps(ENDLESS))
             with holder.getresponse() as stream:

@@ -1,0 +1,72 @@
+#include "cli/events.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cerrno>
+#include <csignal>
+#include <system_error>
+
+#include "base/fail.h"
+#include "cli/stop_signal.h"
+
+namespace sluice {
+namespace {
+
+std::atomic<unsigned> pending = 0;  // a bit for each Event
+int bell = -1;
+
+unsigned bit_of(Event event) { return 1U << static_cast<unsigned>(event); }
+
+template <Event kEvent>
+void note_signal(int /*signal*/) {
+  if (kEvent <= Event::kInterrupt && (pending & bit_of(kEvent)) != 0) _exit(kExitInterrupted);
+  const int interrupted_errno = errno;
+  post_event(kEvent);
+  errno = interrupted_errno;
+}
+
+void catch_signal(int signal, void (*handler)(int)) {
+  struct sigaction action{};
+  action.sa_handler = handler;
+  action.sa_flags = SA_RESTART;
+  sigaction(signal, &action, nullptr);
+}
+
+}  // namespace
+
+void catch_signals_as_events() {
+  bell = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+  if (bell < 0) fail("cannot wait for events: {}", std::generic_category().message(errno));
+  catch_signal(SIGTERM, note_signal<Event::kTerminate>);
+  catch_signal(SIGINT, note_signal<Event::kInterrupt>);
+  catch_signal(SIGCONT, note_signal<Event::kResumed>);
+  catch_signal(SIGWINCH, note_signal<Event::kResized>);
+}
+
+void post_event(Event event) {
+  pending |= bit_of(event);
+  eventfd_write(bell, 1);
+}
+
+Event wait_for_event(bool wants_input) {
+  for (bool has_input = false;;) {
+    if (const unsigned events = pending; events != 0) {
+      const auto first = static_cast<Event>(std::countr_zero(events));
+      pending &= ~bit_of(first);
+      return first;
+    }
+    if (has_input) return Event::kInput;
+    std::array<pollfd, 2> watched{{{bell, POLLIN}, {STDIN_FILENO, POLLIN}}};
+    poll(watched.data(), wants_input ? 2 : 1, -1);
+    has_input = watched[1].revents != 0;
+    eventfd_t rings = 0;
+    eventfd_read(bell, &rings);
+  }
+}
+
+}  // namespace sluice

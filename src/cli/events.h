@@ -1,0 +1,26 @@
+#pragma once
+
+// What an interactive command waits for: its input, the engine and signals, all in one place, so that none is missed
+// whichever thread a signal lands on.
+
+namespace sluice {
+
+enum class Event {
+  kTerminate,  // SIGTERM
+  kInterrupt,  // Ctrl-C
+  kResumed,    // after Ctrl-Z
+  kResized,
+  kWoken,
+  kInput,  // a read of standard input will not wait
+};
+
+// From now on those signals are events. A second Ctrl-C or SIGTERM before the first was seen ends the process.
+void catch_signals_as_events();
+
+// For any thread.
+void post_event(Event event);
+
+// The first in the list above that has happened.
+Event wait_for_event(bool wants_input);
+
+}  // namespace sluice

@@ -1,0 +1,97 @@
+#include "cli/loaded_model.h"
+
+#include <ctime>
+#include <string_view>
+
+#include "api/openai_conversation.h"
+#include "base/fail.h"
+#include "base/log.h"
+#include "checkpoint/file.h"
+#include "cli/pocket.h"
+#include "cli/progress_bar.h"
+#include "cli/stop_signal.h"
+
+namespace sluice {
+namespace {
+
+ChatTemplate read_template_flag(const std::string& path, std::string_view tokenizer_config) {
+  const std::string source = read_text_file(path);
+  if (source.empty()) fail("--chat-template {}: the file is empty", path);
+  try {
+    return ChatTemplate(source, tokenizer_config);
+  } catch (const Error& error) {
+    fail("--chat-template {}: {}", path, error.what());
+  }
+}
+
+ChatTemplate read_template(const Checkpoint& checkpoint, const std::string& folder, const ModelOptions& options) {
+  const std::string tokenizer_config = checkpoint.read_file("tokenizer_config.json").value_or("");
+  if (options.template_path) return read_template_flag(*options.template_path, tokenizer_config);
+  try {
+    return ChatTemplate(checkpoint.read_file("chat_template.jinja").value_or(""), tokenizer_config);
+  } catch (const Error& error) {
+    fail("{}: {} (--chat-template can supply another)", folder, error.what());
+  }
+}
+
+Tokenizer read_tokenizer(const Checkpoint& checkpoint, const std::string& folder) {
+  const std::optional<std::string> text = checkpoint.read_file("tokenizer.json");
+  if (!text) fail("{} has no tokenizer.json", folder);
+  Tokenizer tokenizer(*text);
+  if (tokenizer.size() > checkpoint.config().vocabulary) {
+    fail("{}: tokenizer.json has {} tokens, but the model has only {}", folder, tokenizer.size(),
+         checkpoint.config().vocabulary);
+  }
+  return tokenizer;
+}
+
+std::unique_ptr<Generator> load_weights(const Checkpoint& checkpoint, const ModelOptions& asked,
+                                        const Tokenizer& tokenizer) {
+  throw_if_stopped();
+  EngineOptions options = asked.engine;
+  options.vision = asked.media.most_images > 0 || asked.media.most_videos > 0;
+  options.tokens_with_text = tokenizer.size();
+  ProgressBar bar("loading weights");
+  return start_engine(checkpoint, options, bar.callback());
+}
+
+std::unique_ptr<MediaReader> media_reader_for(const Generator& generator, const MediaOptions& options) {
+  const std::optional<VisionInput> vision = generator.vision();
+  if (vision) return std::make_unique<MediaReader>(options, *vision);
+  log_info("there is no vision tower, so an image or a video reaches the model as a note that it was left out");
+  return nullptr;
+}
+
+ChatDefaults chat_defaults_of(const ModelOptions& options) {
+  ChatDefaults defaults = read_chat_defaults(options.template_variables);
+  if (options.effort) defaults.effort = options.effort;
+  return defaults;
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const ModelOptions& options)
+    : folder(options.model ? *options.model : find_pocket_model()),
+      checkpoint(open_checkpoint(folder)),
+      chat_template(read_template(*checkpoint, folder, options)),
+      tokenizer(read_tokenizer(*checkpoint, folder)),
+      generator(load_weights(*checkpoint, options, tokenizer)),
+      served{.name = options.served_name.empty() ? checkpoint->name() : options.served_name,
+             .tokenizer = tokenizer,
+             .chat_template = chat_template,
+             .generator = *generator,
+             .defaults = checkpoint->generation_defaults(),
+             .created = std::time(nullptr),
+             .chat_defaults = chat_defaults_of(options),
+             .max_queued = options.max_queued,
+             .media = media_reader_for(*generator, options.media)} {}
+
+void LoadedModel::warn_if_not_real() const {
+  if (checkpoint->has_random_weights()) {
+    log_warning("this model has random weights, so its output is noise; for real replies, give a checkpoint's folder");
+  } else if (is_pocket_model(*checkpoint)) {
+    log_warning("this is Pocket, a tiny demonstration model with a few narrow skills; it is not MiniMax's model");
+  }
+}
+
+}  // namespace sluice

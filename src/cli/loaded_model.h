@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "api/served_model.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/start.h"
+
+namespace sluice {
+
+struct ModelOptions {
+  std::optional<std::string> model;  // by default the pocket model
+  std::string served_name;
+  std::optional<std::string> template_path;
+  std::string template_variables = "{}";
+  std::optional<std::string> effort;
+  int max_queued = kDefaultMaxQueued;
+  MediaOptions media;
+  EngineOptions engine;
+};
+
+// A model that is ready for the APIs. The members are made in order, so whatever is wrong with the small files shows
+// before the weights are read. A stop signal abandons the load.
+struct LoadedModel {
+  explicit LoadedModel(const ModelOptions& options);
+
+  // Says so if it has random weights, or is the pocket model.
+  void warn_if_not_real() const;
+
+  std::string folder;
+  std::unique_ptr<Checkpoint> checkpoint;
+  ChatTemplate chat_template;
+  Tokenizer tokenizer;
+  std::unique_ptr<Generator> generator;
+  ServedModel served;
+};
+
+}  // namespace sluice

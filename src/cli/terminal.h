@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace sluice {
+
+// Whether the descriptor is a terminal that understands escape sequences.
+bool takes_escapes(int descriptor);
+
+// UTF-8 text that cannot drive a terminal. Line feeds and tabs stay, carriage returns are dropped, and every other
+// control character is spelled out, as in \x1b.
+std::string without_controls(std::string_view text);
+
+// Shows one reply as it comes: its thinking on standard error, dimmed on a terminal, and its text on standard output.
+class ReplyPrinter {
+ public:
+  // Each takes whole characters, and throws if standard output fails.
+  void add_thinking(std::string_view piece);
+  void add_text(std::string_view piece);
+  void end_line();
+
+ private:
+  enum class Part { kNone, kThinking, kText };
+
+  void add(Part part, std::string_view piece);
+  void write(std::string_view bytes) const;
+
+  Part part_ = Part::kNone;
+  bool in_line_ = false;
+};
+
+}  // namespace sluice
