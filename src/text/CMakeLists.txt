@@ -9,5 +9,7 @@ sluice_layer(text
   PUBLIC deps::json
   PRIVATE deps::jinja deps::pcre2 deps::utf8proc deps::xgrammar)
 
+set_source_files_properties(json.cpp PROPERTIES COMPILE_OPTIONS -O3)  # for is_plain_ascii()
+
 # See grammar/work_limit.h.
 target_link_options(sluice_text INTERFACE "LINKER:--wrap=_Znwm,--wrap=_ZdlPvm")

@@ -15,11 +15,51 @@
 namespace sluice {
 namespace {
 
+// The library's lexer takes a byte at a time, which for the base64 of an agent's screenshots would cost more than all
+// else in its request. So long strings that need no lexing are taken out of the text first.
+struct LiftedStrings {
+  std::string rest;                                        // has "" in their places
+  std::unordered_map<size_t, std::string_view> by_number;  // keys are counted too
+};
+
+bool is_plain_ascii(std::string_view text) {
+  uint8_t odd = 0;
+  for (const uint8_t letter : text) odd |= (letter < ' ') | (letter > '~') | (letter == '\\');
+  return odd == 0;
+}
+
+size_t closing_quote(std::string_view text, size_t opening) {
+  size_t quote = opening;
+  do {
+    quote = text.find('"', quote + 1);
+  } while (quote != std::string_view::npos && (quote - text.find_last_not_of('\\', quote - 1)) % 2 == 0);
+  return quote;
+}
+
+LiftedStrings lift_long_strings(std::string_view text) {
+  constexpr size_t kLongBytes = 4096;
+  LiftedStrings lifted;
+  size_t copied = 0;
+  for (size_t opening = text.find('"'), number = 0; opening != std::string_view::npos; ++number) {
+    const size_t closing = closing_quote(text, opening);
+    if (closing == std::string_view::npos) break;
+    const std::string_view inside = text.substr(opening + 1, closing - opening - 1);
+    if (inside.size() >= kLongBytes && is_plain_ascii(inside)) {
+      lifted.by_number.emplace(number, inside);
+      lifted.rest += text.substr(copied, opening + 1 - copied);
+      copied = closing;
+    }
+    opening = text.find('"', closing + 1);
+  }
+  if (copied > 0) lifted.rest += text.substr(copied);
+  return lifted;
+}
+
 // Builds a value from the parser's events. The library's own builder has no limits, and takes time in proportion to
 // the square of an ordered object's size.
 class LimitedBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit LimitedBuilder(const std::string& field) : field_(field), open_(1) {}
+  LimitedBuilder(const std::string& field, const LiftedStrings& lifted) : field_(field), lifted_(lifted), open_(1) {}
 
   Json take_result() { return std::move(open_.front().values.front()); }
 
@@ -28,7 +68,7 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   bool number_integer(number_integer_t value) override { return add(value); }
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
   bool number_float(number_float_t value, const std::string& /*text*/) override { return add(value); }
-  bool string(std::string& value) override { return add(std::move(value)); }
+  bool string(std::string& value) override { return add(restored(value)); }
   bool binary(binary_t& value) override { return add(std::move(value)); }
 
   bool start_array(size_t /*size*/) override { return open(); }
@@ -37,7 +77,7 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   bool start_object(size_t /*size*/) override { return open(); }
   bool key(std::string& name) override {
     Container& object = open_.back();
-    object.next = object.positions.try_emplace(std::move(name), object.values.size()).first->second;
+    object.next = object.positions.try_emplace(restored(name), object.values.size()).first->second;
     if (object.positions.size() > kMaxJsonKeys) refuse(fmt::format("an object has over {} keys", kMaxJsonKeys));
     return true;
   }
@@ -70,6 +110,11 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
     size_t next = 0;                                    // where the next value goes
   };
 
+  std::string restored(std::string& lexed) {
+    const auto found = lifted_.by_number.find(strings_++);
+    return found == lifted_.by_number.end() ? std::move(lexed) : std::string(found->second);
+  }
+
   bool open() {
     if (open_.size() > kMaxJsonDepth) refuse(fmt::format("nested over {} levels deep", kMaxJsonDepth));
     open_.emplace_back();
@@ -90,6 +135,8 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   }
 
   const std::string& field_;
+  const LiftedStrings& lifted_;
+  size_t strings_ = 0;
   std::vector<Container> open_;  // the first receives the whole value
 };
 
@@ -109,6 +156,19 @@ Surrogate surrogate_at(std::string_view text) {
   unsigned code = 0;
   if (text.size() >= 6 && text.starts_with("\\u")) std::from_chars(text.data() + 2, text.data() + 6, code, 16);
   return code >= 0xD800 && code <= 0xDFFF ? Surrogate{code, 6} : Surrogate{};
+}
+
+Json parse_around(std::string_view text, const LiftedStrings& lifted, const std::string& field) {
+  const std::optional<std::string> repaired = repair_json(text);
+  if (repaired) text = *repaired;
+  LimitedBuilder builder(field, lifted);
+  if (const auto offset = find_invalid_utf8(text)) builder.refuse(fmt::format("not UTF-8 at byte {}", *offset));
+  // The library would take it for the end, and ignore the rest.
+  if (const size_t offset = text.find('\0'); offset != std::string_view::npos) {
+    builder.refuse(fmt::format("an unescaped NUL at byte {}", offset));
+  }
+  Json::sax_parse(text, &builder);
+  return builder.take_result();
 }
 
 }  // namespace
@@ -141,16 +201,13 @@ std::optional<std::string> repair_json(std::string_view text) {
 }
 
 Json parse_json(std::string_view text, const std::string& field) {
-  const std::optional<std::string> repaired = repair_json(text);
-  if (repaired) text = *repaired;
-  LimitedBuilder builder(field);
-  if (const auto offset = find_invalid_utf8(text)) builder.refuse(fmt::format("not UTF-8 at byte {}", *offset));
-  // The library would take it for the end, and ignore the rest.
-  if (const size_t offset = text.find('\0'); offset != std::string_view::npos) {
-    builder.refuse(fmt::format("an unescaped NUL at byte {}", offset));
+  const LiftedStrings lifted = lift_long_strings(text);
+  if (lifted.by_number.empty()) return parse_around(text, {}, field);
+  try {
+    return parse_around(lifted.rest, lifted, field);
+  } catch (const InvalidInput&) {
+    return parse_around(text, {}, field);  // which fails too, but names the true place
   }
-  Json::sax_parse(text, &builder);
-  return builder.take_result();
 }
 
 std::string json_string(std::string_view text) { return Json(text).dump(); }

@@ -37,6 +37,19 @@ std::string object_with_keys(int count) {
   return text;
 }
 
+TEST(ParseJson, LongStringsKeepTheirPlacesAmongEscapesAndErrorsTheirOffsets) {
+  const std::string plain(5000, 'a');
+  const Json value = {{"\\", "\"\\"}, {plain, {plain + "b", "", "\\\"", plain + "\n", plain + "é", plain + "c"}}};
+  EXPECT_EQ(parse_json(value.dump(), ""), value);
+  EXPECT_THROW(parse_json('"' + plain + "\n\"", ""), InvalidInput);
+  try {
+    parse_json("[\"" + plain + "\"?]", "");
+    ADD_FAILURE();
+  } catch (const InvalidInput& error) {
+    EXPECT_NE(std::string(error.what()).find("column 5004"), std::string::npos) << error.what();
+  }
+}
+
 TEST(ParseJson, KeepsOrderAndTypes) {
   const std::string text = R"({"z":[1,-2,1.0,"é",null,true,[],{}],"a":{"y":18446744073709551615,"b":1e-07}})";
   EXPECT_EQ(parse_json("\xEF\xBB\xBF" + text + "\r\n", "").dump(), text);
