@@ -37,7 +37,8 @@ std::string Fetcher::fetch(const MediaSource& source) {
     check_status(call_http(call, [&](const HttpHead& head, std::string_view piece) {
       check_status(head);
       check_media_bytes(source.view.kind, std::max(head.body_bytes.value_or(0), file.size() + piece.size()));
-      if ((fetched_bytes_ += piece.size()) > kMaxFetchedBytes) {
+      fetched_bytes_ += piece.size();
+      if (fetched_bytes_ > kMaxFetchedBytes) {
         fail("the URLs of one request may bring at most {}", format_bytes(kMaxFetchedBytes));
       }
       file += piece;

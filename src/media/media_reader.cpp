@@ -150,7 +150,9 @@ void MediaReader::check_totals(std::span<const MediaItem> items) const {
     if (!seen.insert(&medium).second) continue;
     const bool is_image = medium.kind() == MediaKind::kImage;
     const int64_t most = is_image ? kMaxRequestImagePixels : kMaxRequestVideoPixels;
-    if (((is_image ? image_pixels : video_pixels) += medium.stored_pixels()) > most) {
+    int64_t& pixels = is_image ? image_pixels : video_pixels;
+    pixels += medium.stored_pixels();
+    if (pixels > most) {
       refuse_item(item, "brings the request's {}s to over {} pixels, all of which would have to be decoded",
                   name_of(medium.kind()), most);
     }

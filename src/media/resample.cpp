@@ -27,8 +27,8 @@ Resampler::Filter::Filter(int from, int to, Rounding rounding) : runs(to), fract
   double largest = 0;
   for (int sample = 0; sample < to; ++sample) {
     const double centre = (sample + 0.5) * scale;
-    const int first = runs[sample].first = std::max(0, static_cast<int>(centre - 2 * spread + 0.5));
-    const int end = std::min(from, static_cast<int>(centre + 2 * spread + 0.5));
+    const int first = runs[sample].first = std::max(0, static_cast<int>(std::floor(centre - 2 * spread + 0.5)));
+    const int end = std::min(from, static_cast<int>(std::floor(centre + 2 * spread + 0.5)));
     double total = 0;
     for (int old = first; old < end; ++old) {
       total += exact[sample].emplace_back(cubic(std::abs((old - centre + 0.5) * (1 / spread))));

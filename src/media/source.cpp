@@ -1,8 +1,8 @@
 #include "media/source.h"
 
-#include <strings.h>
-
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <cstdint>
 
@@ -11,8 +11,9 @@
 namespace sluice {
 namespace {
 
-bool starts_with_any_case(std::string_view text, std::string_view start) {
-  return text.size() >= start.size() && strncasecmp(text.data(), start.data(), start.size()) == 0;
+bool starts_with_any_case(std::string_view text, std::string_view lower_case) {
+  return std::ranges::equal(text.substr(0, lower_case.size()), lower_case, {},
+                            [](unsigned char letter) { return std::tolower(letter); });
 }
 
 std::string without_percent_escapes(std::string_view text) {
@@ -52,7 +53,10 @@ std::string from_base64(std::string_view text) {
     if (value == kForeign) refuse_media("is not valid base64, at character {} of its data", &letter - text.data());
     if (value == kSkipped) continue;
     pending = pending << 6 | value;
-    if ((bits += 6) >= 8) *out++ = static_cast<char>(pending >> (bits -= 8));
+    bits += 6;
+    if (bits < 8) continue;
+    bits -= 8;
+    *out++ = static_cast<char>(pending >> bits);
   }
   bytes.resize(out - bytes.data());
   return bytes;

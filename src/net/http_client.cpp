@@ -36,6 +36,7 @@ class Curl {
   }
 
  public:
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares the name
 #define SLUICE_CURL_FUNCTION(name) \
   decltype(&curl_##name) name = reinterpret_cast<decltype(&curl_##name)>(find("curl_" #name))
   SLUICE_CURL_FUNCTION(global_init);
@@ -53,6 +54,7 @@ class Curl {
   SLUICE_CURL_FUNCTION(url_get);
   SLUICE_CURL_FUNCTION(free);
 #undef SLUICE_CURL_FUNCTION
+  // NOLINTEND(bugprone-macro-parentheses)
 
   Curl() {
     if (global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) fail("libcurl failed to start");

@@ -129,7 +129,8 @@ TEST(MediaCache, SharesOnlyTheSameDataViewAndSalt) {
 TEST(MediaReader, HandsOverAVideoButReadsASmallImageAtOnce) {
   MediaReader reader({}, {});
   const QuickWorkOnly quick;
-  std::array<MediaItem, 1> items{std::make_shared<MediaSource>(
+  std::array<MediaItem, 1> items;
+  items[0] = {std::make_shared<MediaSource>(
       MediaSource{.data = "data:image/gif;base64,R0lGODlhAQABAIAAAP8AAAAAACwAAAAAAQABAAACAkQBADs="})};
   reader.inspect(items, "");
   EXPECT_FALSE(items[0].medium->is_decoded);
