@@ -43,7 +43,7 @@ class Tower:
                 "projector": modeling.MiniMaxM3VLMultiModalProjector(config),
             }
         )
-        state = {}
+        state: dict[str, torch.Tensor] = {}
         for module, tensors in read_modules(folder).items():
             renamed = module
             for pattern, replacement in RENAMES:
