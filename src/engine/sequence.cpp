@@ -66,12 +66,15 @@ void Sequence::set_drafts(std::span<const TokenId> drafts) {
   if (guide_ && !drafts.empty()) guide_->look_ahead(drafts);
 }
 
+// Steps of the golden ratio cover the chances so evenly that a short run is neither lucky nor unlucky.
 int Sequence::simulated_accepts() const {
-  const auto uniform = [&](int place) {
-    return static_cast<double>(noise_key(~request_.sampling.seed, size(), place) >> 11) * 0x1p-53;
-  };
+  const uint64_t turn = mix64(request_.sampling.seed) + drafted_rounds_ * 0x9E3779B97F4A7C15ULL;
+  const double uniform = static_cast<double>(turn >> 11) * 0x1p-53;
   int place = 0;
-  while (place < kMaxDrafts && uniform(place) < simulation()->chances[place]) ++place;
+  for (double survival = 1; place < kMaxDrafts; ++place) {
+    survival *= simulation()->chances[place];
+    if (uniform >= survival) break;
+  }
   return place;
 }
 
@@ -102,6 +105,7 @@ SampleRequest Sequence::request_for(int position) const {
 int Sequence::accept(int position, std::span<const SampleResult> results) {
   const std::vector<TokenId> drafts = std::exchange(drafts_, {});
   const int simulated = simulation() != nullptr ? simulated_accepts() : 0;
+  drafted_rounds_ += drafts.empty() ? 0 : 1;
   for (int place = 0; !finished_; ++place) {
     SampleResult result = results[place];
     if (result.finite == 0) {

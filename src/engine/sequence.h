@@ -86,6 +86,7 @@ class Sequence {
   int scored_rows_ = 0;
   std::optional<Guide> guide_;
   std::vector<TokenId> drafts_;
+  uint64_t drafted_rounds_ = 0;
   bool missed_draw_ = false;
   GenerationUpdate pending_;
   bool finished_ = false;

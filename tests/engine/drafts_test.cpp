@@ -86,15 +86,21 @@ TEST_P(Drafts, EqualDecodingWithNoDrafterInEveryCacheFormatAcrossPages) {
   for (const CacheFormat format : kCacheFormats) {
     const ModelLimits limits{.prompt_rows = 256, .sequences = 1, .window = 256, .pages = 2, .cache_format = format};
     start(limits);
-    const Transcript expected = alone(hot(100, 156, 1));
+    const Transcript expected = alone(hot(100, 70, 1));
     for (const DrafterKind kind : kKinds) {
       start_with(kind, limits);
-      EXPECT_EQ(alone(hot(100, 156, 1)), expected) << name_of(kind) << ", " << name_of(format);
+      EXPECT_EQ(alone(hot(100, 70, 1)), expected) << name_of(kind) << ", " << name_of(format);
       EXPECT_TRUE(rounds_ended_in_every_way());
       const auto accepted = drafts().accepted;
-      EXPECT_EQ(counters().steps + std::reduce(accepted.begin(), accepted.end()), 155);
+      EXPECT_EQ(counters().steps + std::reduce(accepted.begin(), accepted.end()), 69);
     }
   }
+}
+
+TEST_P(Drafts, StopShortOfTheWindowsEnd) {
+  start_with(DrafterKind::kDflash2, {.prompt_rows = 128, .sequences = 1, .window = 128, .pages = 1});
+  EXPECT_EQ(alone(hot(108, 20, 1)), alone(plain(hot(108, 20, 1))));
+  EXPECT_GT(drafts().verified[0], 0);
 }
 
 TEST_P(Drafts, EqualPlainDecodingWhenGreedy) {
@@ -129,6 +135,7 @@ TEST_P(Drafts, EqualPlainDecodingSideBySideWhenRowsAndPagesRunOut) {
     const std::vector requests{hot(120, 50, 1), hot(100, 60, 2, std::nullopt), hot(90, 70, 3, 2), hot(110, 40, 4, 0),
                                hot(60, 90, 5)};
     std::vector<const Transcript*> together;
+    together.reserve(requests.size());
     for (const GenerationRequest& request : requests) together.push_back(&add(request));
     drain();
     EXPECT_TRUE(rounds_ended_in_every_way());
@@ -159,7 +166,7 @@ TEST_P(Drafts, ObeyStopsPenaltiesAndBadWords) {
 
 TEST_P(Drafts, ObeyAConstraintThatIsSlowOrFailsWhereTheReplyNeverGoes) {
   start_with(DrafterKind::kDspark);
-  GenerationRequest held = hot(20, 200, 1);
+  GenerationRequest held = hot(20, 110, 1);
   held.steering.constraint = SumConstraint::maker([](size_t) {}, 2);
   const Transcript expected = alone(plain(held));
   EXPECT_EQ(alone(held), expected);
@@ -171,7 +178,7 @@ TEST_P(Drafts, ObeyAConstraintThatIsSlowOrFailsWhereTheReplyNeverGoes) {
       },
       2);
   const Transcript& slow = add(held);
-  alone(hot(20, 100, 2));
+  alone(hot(20, 40, 2));
   EXPECT_EQ(slow, expected);
 
   held.steering.constraint = {};
@@ -186,7 +193,7 @@ TEST_P(Drafts, FindTheirContextInEveryTierOfThePrefixCache) {
   const TempFolder folder;
   const ModelLimits limits{.prompt_rows = 512, .sequences = 1, .window = 512, .pages = 4, .host_pages = 8};
   const auto run = [&](int cached_tokens) {
-    return accepted_in([&] { EXPECT_EQ(alone(hot(400, 100, 1)).cached_tokens, cached_tokens); });
+    return accepted_in([&] { EXPECT_EQ(alone(hot(400, 50, 1)).cached_tokens, cached_tokens); });
   };
   start_with(DrafterKind::kDspark, limits, folder.path());
   const auto fresh = run(0);

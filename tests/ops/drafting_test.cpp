@@ -309,6 +309,7 @@ TEST_P(Drafting, EachDraftIsTheBestAfterTheOneBeforeIt) {
 TEST_P(Drafting, WithTheModelsLogitsADraftIsTheModelsDrawAndWithNaNsItIsStillAToken) {
   constexpr int kVocabulary = 640;
   std::vector<SampleRequest> requests;
+  requests.reserve(8);
   for (uint64_t seed = 0; seed < 8; ++seed) {
     requests.push_back(
         {seed, 90, seed % 2 == 0 ? 1 : 1.7F, seed == 1 ? 3 : 0, seed > 3 ? 0.6F : 1, seed == 2 ? 0.2F : 0});

@@ -173,13 +173,12 @@ def test_mistyped_names_are_refused(sluice, folder, tmp_path):
 def test_bench_labels_simulated_acceptance_and_follows_the_published_rates(sluice):
     command = [sluice, "bench", "synthetic:tiny", "--device", "cpu", "--host-memory", "2G", "--tests", "decode"]
     command += ["--max-model-len", "1024", "--context-tokens", "8", "--repeats", "1", "--drafter", "dspark"]
-    command += ["--draft-depth", "3"]
-    report = json.loads(subprocess.check_output([*command, "--new-tokens", "500", "--json"]))
+    report = json.loads(subprocess.check_output([*command, "--draft-depth", "3", "--new-tokens", "200", "--json"]))
     plain, coding, prose = report["results"]
     assert report["drafter"] == "DSpark"
     assert "drafts" not in plain
     for result, name, tokens_a_round in [(coding, "coding", 2.88), (prose, "prose", 2.11)]:
         assert result["drafts"]["simulated_acceptance"] == name
-        assert 1 + result["drafts"]["accepted_per_step"] == pytest.approx(tokens_a_round, abs=0.25)
-    table = subprocess.check_output([*command, "--new-tokens", "4"], text=True)
+        assert 1 + result["drafts"]["accepted_per_step"] == pytest.approx(tokens_a_round, abs=0.1)
+    table = subprocess.check_output([*command, "--draft-depth", "0", "--new-tokens", "4"], text=True)
     assert "acceptance simulated at the coding rates" in table

@@ -108,7 +108,7 @@ class Drafter:
 
     def _norm(self, values: Tensor, module: str) -> Tensor:
         wide, weight = values.float(), self.weights[module].float()
-        unit = wide * (wide.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt()
+        unit: Tensor = wide * (wide.square().mean(-1, keepdim=True) + self.config["rms_norm_eps"]).rsqrt()
         return (unit * (1 + weight if self.is_dspark else weight)).to(values.dtype)
 
     def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
