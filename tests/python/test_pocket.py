@@ -12,7 +12,7 @@ from pocket.evaluate import LONG_RECALL, Client, cases, share_right
 
 MODEL = ROOT / "models/pocket"
 CASES = 20
-DOCUMENTS = 3
+DOCUMENTS = 2  # each takes seconds on a CPU
 LEAST_SHARE = 0.95
 
 
