@@ -15,9 +15,9 @@ constexpr float kHeatSteps = 100;
 constexpr float kDecay = 1 - 1 / kHeatSteps;
 // Keeps heat, which is multiplied at every step, out of the slow subnormal range.
 constexpr float kLeastHeat = 1e-6F;
-// What a move must gain in heat. With these two, synthetic routing gives a promotion for every three misses; twice as
-// many would save a seventh of the misses, and leave them no room on the link.
-constexpr float kLeastGain = 1;
+// What a move must gain in heat. With these two, synthetic routing gives two promotions for every three misses, which
+// is what the link can carry between them. Promoting every miss would save only a twentieth of them.
+constexpr float kLeastGain = 0.3F;
 constexpr float kUrgentGain = 6;
 constexpr int kObservedPromptRows = 256;
 
@@ -31,7 +31,8 @@ Directory::Directory(const ExpertLayout& layout, const ExpertTiers& tiers)
       uses_disk_(tiers.host_slots < host_slots_without_disk(layout.count(), layout.experts, tiers.fewest_device_slots)),
       device_slots_(tiers.device_slots),
       places_(layout.id_count()),
-      heat_(layout.id_count(), kLeastHeat) {
+      heat_(layout.id_count(), kLeastHeat),
+      candidates_(layout.layers.size()) {
   const int all = layout.count();
   if (tiers.host_slots < fewest_host_slots(all, layout.experts) || tiers.host_slots > all || tiers.device_slots > all ||
       tiers.fewest_device_slots > tiers.device_slots ||
@@ -56,7 +57,13 @@ Directory::Directory(const ExpertLayout& layout, const ExpertTiers& tiers)
   for (int slot = device_only; slot < tiers.device_slots; ++slot) free_device_.insert(slot);
 }
 
+ExpertPlace& Directory::operator[](ExpertId expert) {
+  candidates_[layout_.layer_of(expert)].reset();
+  return places_[expert];
+}
+
 void Directory::observe(int layer, std::span<const int32_t> experts) {
+  candidates_[layer].reset();
   const std::span heat = std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
   for (float& value : heat) value = std::max(value * kDecay, kLeastHeat);
   for (const int32_t expert : experts) heat[expert] += 1;
@@ -70,6 +77,7 @@ void Directory::observe_prompt(int layer, std::span<const int32_t> picks) {
 
 void Directory::warm(std::span<const float> heat) {
   if (heat.size() != heat_.size()) return;
+  std::ranges::fill(candidates_, std::nullopt);
   std::ranges::transform(heat, heat_.begin(), [](float value) {
     return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatSteps);
   });
@@ -89,9 +97,33 @@ std::optional<ExpertId> Directory::least(const Eligible& eligible, const Key& ke
   return best;
 }
 
-std::optional<ExpertId> Directory::hottest_spare_copy() const {
-  return least([](const ExpertPlace& place) { return droppable(place) && place.on_device(); },
-               [&](ExpertId expert) { return -heat_[expert]; });
+void Directory::offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const {
+  const bool hottest = kind == kHottestAbsent || kind == kHottestClean;
+  if (!best || (hottest ? heat_[expert] > heat_[*best] : heat_[expert] < heat_[*best])) best = expert;
+}
+
+const Directory::Candidates& Directory::candidates_in(int layer) {
+  std::optional<Candidates>& known = candidates_[layer];
+  if (known) return *known;
+  Candidates& found = known.emplace();
+  for (ExpertId expert = layout_.id(layer, 0); expert < layout_.id(layer + 1, 0); ++expert) {
+    const ExpertPlace& place = places_[expert];
+    const auto consider = [&](Candidate kind) { offer(found[kind], kind, expert); };
+    if (place.moving) continue;
+    if (place.on_host() && !place.on_device()) consider(kHottestAbsent);
+    if (place.on_host() && evictable(place)) consider(kColdestClean);
+    if (place.on_device() && droppable(place)) consider(kHottestClean);
+    if (place.on_device() && !place.on_host()) consider(kColdestWithoutCopy);
+  }
+  return found;
+}
+
+std::optional<ExpertId> Directory::find(Candidate kind, int end_layer) {
+  std::optional<ExpertId> best;
+  for (int layer = 0; layer < end_layer && layer < std::ssize(candidates_); ++layer) {
+    if (const std::optional<ExpertId> expert = candidates_in(layer)[kind]) offer(best, kind, *expert);
+  }
+  return best;
 }
 
 // Takes a free slot, or else evicts by rank and then by heat. Clean experts go first.
@@ -107,44 +139,42 @@ int Directory::take_device_slot(const Rank& rank, int worst_rank) {
         return std::tuple(own_rank > worst_rank, !places_[expert].on_host(), own_rank, heat_[expert]);
       });
   if (!victim || rank(*victim) > worst_rank) return kNoSlot;
-  return std::exchange(places_[*victim].device, kNoSlot);
+  return std::exchange((*this)[*victim].device, kNoSlot);
 }
 
 Move Directory::begin(Move::Kind kind, ExpertId expert, int slot) {
-  places_[expert].moving = true;
+  (*this)[expert].moving = true;
   return {kind, expert, slot};
 }
 
 void Directory::finish(const Move& move) {
-  ExpertPlace& place = places_[move.expert];
+  ExpertPlace& place = (*this)[move.expert];
   (move.to_device() ? place.device : place.host) = move.slot;
   place.moving = false;
 }
 
 std::optional<Move> Directory::promote() {
-  const std::optional<ExpertId> hottest =
-      least([](const ExpertPlace& place) { return place.on_host() && !place.on_device() && !place.moving; },
-            [&](ExpertId expert) { return -heat_[expert]; });
+  const std::optional<ExpertId> hottest = find(kHottestAbsent);
   if (!hottest) return std::nullopt;
   if (!free_device_.empty()) {
     return begin(Move::Kind::kUpload, *hottest, free_device_.extract(free_device_.begin()).value());
   }
-  const std::optional<ExpertId> coldest =
-      least([](const ExpertPlace& place) { return evictable(place) && place.on_host(); },
-            [&](ExpertId expert) { return heat_[expert]; });
+  const std::optional<ExpertId> coldest = find(kColdestClean);
   if (!coldest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
-  Move move = begin(Move::Kind::kUpload, *hottest, std::exchange(places_[*coldest].device, kNoSlot));
+  Move move = begin(Move::Kind::kUpload, *hottest, std::exchange((*this)[*coldest].device, kNoSlot));
   move.urgent = heat_[*hottest] >= heat_[*coldest] + kUrgentGain;
   return move;
 }
 
-std::optional<Move> Directory::write_back() {
-  const std::optional<ExpertId> coldest =
-      least([](const ExpertPlace& place) { return place.on_device() && !place.on_host() && !place.moving; },
-            [&](ExpertId expert) { return heat_[expert]; });
-  const std::optional<ExpertId> hottest = coldest ? hottest_spare_copy() : std::nullopt;
-  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
-  return begin(Move::Kind::kWriteBack, *coldest, std::exchange(places_[*hottest].host, kNoSlot));
+std::optional<Move> Directory::write_back() { return write_back_before(INT_MAX, false); }
+
+std::optional<Move> Directory::write_back_before(int layer, bool only_urgent) {
+  const std::optional<ExpertId> coldest = find(kColdestWithoutCopy, layer);
+  const std::optional<ExpertId> hottest = find(kHottestClean, layer);
+  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : kLeastGain)) {
+    return std::nullopt;
+  }
+  return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
 }
 
 std::optional<Move> Directory::stage(ExpertId expert, int layer, bool guess) {
@@ -164,11 +194,11 @@ Move Directory::read(ExpertId expert) {
   // A few clean experts are kept, or there could be no promotions.
   const auto clean =
       std::ranges::count_if(places_, [](const auto& place) { return place.on_device() && place.on_host(); });
-  std::optional<ExpertId> victim = clean > kMovingExperts ? hottest_spare_copy() : std::nullopt;
+  std::optional<ExpertId> victim = clean > kMovingExperts ? find(kHottestClean) : std::nullopt;
   if (!victim)
     victim = least(droppable, [&](ExpertId other) { return std::pair(places_[other].on_device(), heat_[other]); });
   if (!victim) fail("every host slot of the expert store is in use");
-  return begin(Move::Kind::kRead, expert, std::exchange(places_[*victim].host, kNoSlot));
+  return begin(Move::Kind::kRead, expert, std::exchange((*this)[*victim].host, kNoSlot));
 }
 
 std::vector<Move> Directory::limit_device_slots(int count) {
@@ -178,7 +208,7 @@ std::vector<Move> Directory::limit_device_slots(int count) {
 
   std::vector<Move> moves;
   for (ExpertId expert = 0; expert < std::ssize(places_); ++expert) {
-    ExpertPlace& place = places_[expert];
+    ExpertPlace& place = (*this)[expert];
     if (place.device < count) continue;
     // With the disk in use there may be more to move than slots to move to.
     const int slot = place.on_host() ? kNoSlot : take_device_slot([](ExpertId) { return 0; }, 0);

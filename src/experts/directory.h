@@ -7,6 +7,8 @@
 // replaces the coldest clean expert with the hottest absent one, and a write-back gives the host slot of the hottest
 // clean expert to the coldest that has none. Together they make a swap, during which both experts stay usable.
 
+#include <array>
+#include <climits>
 #include <optional>
 #include <set>
 #include <span>
@@ -47,7 +49,8 @@ class Directory {
   // Starts with every layer equally spread. Device slots that will hold copies of the host's experts start free.
   Directory(const ExpertLayout& layout, const ExpertTiers& tiers);
 
-  ExpertPlace& operator[](ExpertId expert) { return places_[expert]; }
+  // The reference must not be kept across another call.
+  ExpertPlace& operator[](ExpertId expert);
   const ExpertPlace& operator[](ExpertId expert) const { return places_[expert]; }
 
   // Heat is the decayed count of the steps that used an expert. `experts` are one step's, within the layer, once each.
@@ -60,6 +63,8 @@ class Directory {
   // Each of these begins a move, if it is possible and worth while.
   std::optional<Move> promote();
   std::optional<Move> write_back();
+  // The same for a prompt that has reached `layer`, so that what it used most in the layers before stays on the device.
+  std::optional<Move> write_back_before(int layer, bool only_urgent);
   // Uploads an expert for a prompt that has reached `layer`. A guess evicts nothing that is about to be used.
   std::optional<Move> stage(ExpertId expert, int layer, bool guess);
   // Throws if every host slot is held, which the tiers' least sizes rule out.
@@ -71,9 +76,14 @@ class Directory {
   int device_slots() const { return device_slots_; }
 
  private:
+  enum Candidate { kHottestAbsent, kColdestClean, kHottestClean, kColdestWithoutCopy, kCandidateKinds };
+  using Candidates = std::array<std::optional<ExpertId>, kCandidateKinds>;
+
   template <typename Eligible, typename Key>
   std::optional<ExpertId> least(const Eligible& eligible, const Key& key) const;
-  std::optional<ExpertId> hottest_spare_copy() const;
+  void offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const;
+  const Candidates& candidates_in(int layer);
+  std::optional<ExpertId> find(Candidate kind, int end_layer = INT_MAX);
   template <typename Rank>
   int take_device_slot(const Rank& rank, int worst_rank);
   Move begin(Move::Kind kind, ExpertId expert, int slot);
@@ -83,6 +93,8 @@ class Directory {
   int device_slots_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;
+  // For each layer, until it changes. A step waits for the lock meanwhile, so a search must not visit every expert.
+  std::vector<std::optional<Candidates>> candidates_;
   std::set<int> free_device_;
 };
 

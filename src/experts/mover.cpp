@@ -8,8 +8,8 @@
 namespace sluice {
 namespace {
 
-// About 40 microseconds of PCIe 5, which is the most that a miss waits for a promotion.
-constexpr uint64_t kPieceBytes = 2 * kMiB;
+// Two are under way at a time. That is about 40 microseconds of PCIe 5, and the most that a miss waits for a promotion.
+constexpr uint64_t kPieceBytes = kMiB;
 // With many streams there is always a miss, and promotions must still be made.
 constexpr double kLongestPauseSeconds = 1e-3;
 // A pass of 2,048 rows or more guesses at all 128 experts, and one of a few rows at none.
@@ -18,7 +18,10 @@ constexpr int kRowsPerGuess = 16;
 }  // namespace
 
 Mover::Mover(Shelves& shelves, Device& device)
-    : shelves_(shelves), lanes_{device.open_lane(), device.open_lane()}, thread_([this] { run(); }) {}
+    : shelves_(shelves),
+      up_{device.open_lane(), device.open_lane()},
+      down_{device.open_lane(), device.open_lane()},
+      thread_([this] { run(); }) {}
 
 Mover::~Mover() {
   {
@@ -116,7 +119,7 @@ void Mover::run() {
   try {
     while (!stopping_) {
       shelves_.throw_if_faulty(lock);
-      if (!limit_ && flights_.size() < lanes_.size() && stage_next(lock)) continue;
+      if (!limit_ && (stage_next(lock) || keep_next(lock))) continue;
       if (!flights_.empty()) {
         land_oldest(lock);
       } else if (limit_) {
@@ -136,6 +139,7 @@ void Mover::run() {
 
 // Returns false, without having released the lock, if there is nothing to do yet.
 bool Mover::stage_next(Lock& lock) {
+  if (free_lane(up_) == nullptr) return false;
   const auto absent = [&](ExpertId id) {
     return !shelves_.directory[id].on_device() && !shelves_.directory[id].moving;
   };
@@ -147,23 +151,38 @@ bool Mover::stage_next(Lock& lock) {
 }
 
 bool Mover::stage(Lock& lock, ExpertId expert, bool guess) {
-  ExpertPlace& place = shelves_.directory[expert];
-  if (!place.on_host()) {
-    ++place.host_readers;
+  if (!shelves_.directory[expert].on_host()) {
+    ++shelves_.directory[expert].host_readers;
     shelves_.bring_to_host(lock, {&expert, 1});
-    --place.host_readers;
+    --shelves_.directory[expert].host_readers;
     return true;
   }
   const std::optional<Move> move = shelves_.directory.stage(expert, layer_, guess);
-  if (!move) return false;
-  // The next copy waits on the other lane, so the link stays busy while this thread wakes.
-  CopyLane* lane = lanes_[!flights_.empty() && flights_.back().lane == lanes_[0].get() ? 1 : 0].get();
-  flights_.push_back({*move, lane});
-  const auto [from, to] = ends_of(*move);
+  if (move) start_flight(lock, *move, *free_lane(up_));
+  return move.has_value();
+}
+
+// A write-back slows the uploads beside it by a fifth, so only the urgent ones are made while there are any.
+bool Mover::keep_next(Lock& lock) {
+  if (pass_rows_ == 0 || free_lane(down_) != down_[0].get()) return false;
+  const std::optional<Move> move = shelves_.directory.write_back_before(layer_, !flights_.empty());
+  if (move) start_flight(lock, *move, *down_[0]);
+  return move.has_value();
+}
+
+CopyLane* Mover::free_lane(const Lanes& lanes) const {
+  for (const auto& lane : lanes) {
+    if (std::ranges::count(flights_, lane.get(), &Flight::lane) == 0) return lane.get();
+  }
+  return nullptr;
+}
+
+void Mover::start_flight(Lock& lock, const Move& move, CopyLane& lane) {
+  flights_.push_back({move, &lane});
+  const auto [from, to] = ends_of(move);
   lock.unlock();
-  lane->start(to, from, shelves_.bytes_of(expert));
+  lane.start(to, from, shelves_.bytes_of(move.expert));
   lock.lock();
-  return true;
 }
 
 void Mover::land_oldest(Lock& lock) {
@@ -173,7 +192,7 @@ void Mover::land_oldest(Lock& lock) {
   flight.lane->wait();
   lock.lock();
   shelves_.directory.finish(flight.move);
-  ++shelves_.counters.prompt_copies;
+  ++(flight.move.to_device() ? shelves_.counters.prompt_copies : shelves_.counters.write_backs);
   shelves_.changed.notify_all();
 }
 
@@ -195,8 +214,15 @@ bool Mover::rebalance(Lock& lock) {
 void Mover::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
   std::array<std::pair<const std::byte*, std::byte*>, 2> ends;
   std::ranges::transform(moves, ends.begin(), [&](const Move& move) { return ends_of(move); });
+  const auto await_turn = [this](size_t turn) {
+    up_[turn]->wait();
+    down_[turn]->wait();
+  };
   lock.unlock();
-  for (uint64_t offset = 0, started = 1; started > 0; offset += kPieceBytes) {
+  for (uint64_t piece = 0, started = 1; started > 0; ++piece) {
+    const uint64_t offset = piece * kPieceBytes;
+    const size_t turn = piece % up_.size();
+    await_turn(turn);
     for (const Stopwatch watch;
          !moves[0].urgent && shelves_.serving_misses && watch.seconds() < kLongestPauseSeconds;) {
       std::this_thread::yield();
@@ -205,12 +231,12 @@ void Mover::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
     for (size_t index = 0; index < moves.size(); ++index) {
       const uint64_t bytes = shelves_.bytes_of(moves[index].expert);
       if (offset >= bytes) continue;
-      lanes_[index]->start(ends[index].second + offset, ends[index].first + offset,
-                           std::min(kPieceBytes, bytes - offset));
+      (moves[index].to_device() ? up_ : down_)[turn]->start(ends[index].second + offset, ends[index].first + offset,
+                                                            std::min(kPieceBytes, bytes - offset));
       ++started;
     }
-    for (const auto& lane : lanes_) lane->wait();
   }
+  for (size_t turn = 0; turn < up_.size(); ++turn) await_turn(turn);
   lock.lock();
 }
 
@@ -220,9 +246,9 @@ void Mover::apply_limit(int count) {
   const std::vector<Move> moves = shelves_.directory.limit_device_slots(count);
   for (const Move& move : moves) {
     const auto [from, to] = ends_of(move);
-    lanes_[0]->start(to, from, shelves_.bytes_of(move.expert));
+    up_[0]->start(to, from, shelves_.bytes_of(move.expert));
   }
-  lanes_[0]->wait();
+  up_[0]->wait();
   for (const Move& move : moves) shelves_.directory.finish(move);
   limit_.reset();
   settled_ = false;

@@ -9,8 +9,9 @@
 namespace sluice {
 
 // The thread that copies experts between the tiers. During a prompt pass it brings in what the pass needs, and then
-// what its next layer probably will. Otherwise it promotes hot experts, in small pieces between the steps' own misses,
-// and sleeps once there is nothing worth moving. The engine's thread makes every call.
+// what its next layer probably will, and makes room for the hottest of those to stay. Otherwise it promotes hot
+// experts, in small pieces between the steps' own misses, and sleeps once there is nothing worth moving. The engine's
+// thread makes every call.
 class Mover {
  public:
   Mover(Shelves& shelves, Device& device);
@@ -35,6 +36,8 @@ class Mover {
   void limit_device_slots(int count);
 
  private:
+  // While one lane's copy runs the next waits on the other, so the link stays busy while this thread wakes.
+  using Lanes = std::array<std::unique_ptr<CopyLane>, 2>;
   struct Flight {
     Move move;
     CopyLane* lane;
@@ -43,6 +46,9 @@ class Mover {
   void run();
   bool stage_next(Lock& lock);
   bool stage(Lock& lock, ExpertId expert, bool guess);
+  bool keep_next(Lock& lock);
+  CopyLane* free_lane(const Lanes& lanes) const;
+  void start_flight(Lock& lock, const Move& move, CopyLane& lane);
   void land_oldest(Lock& lock);
   bool rebalance(Lock& lock);
   void apply_limit(int count);
@@ -53,7 +59,8 @@ class Mover {
   std::pair<const std::byte*, std::byte*> ends_of(const Move& move) const;
 
   Shelves& shelves_;
-  std::array<std::unique_ptr<CopyLane>, 2> lanes_;
+  Lanes up_;
+  Lanes down_;
   std::deque<Flight> flights_;
 
   // The shelves' mutex guards these.

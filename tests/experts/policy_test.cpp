@@ -72,7 +72,7 @@ TEST(SyntheticRouting, NeighbouringTokensShareExpertsAsPublished) {
 }
 
 // LRU promotes every miss, which the link has no time for.
-TEST(Directory, MissesLittleMoreThanLruWithFarFewerPromotions) {
+TEST(Directory, MissesLittleMoreThanLruWithFewerPromotions) {
   constexpr int kSlots = 3840;
   const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
   Directory directory(layout, {kSlots, kSlots, host_slots_without_disk(layout.count(), 128, kSlots)});
@@ -93,9 +93,40 @@ TEST(Directory, MissesLittleMoreThanLruWithFarFewerPromotions) {
       if (!up && !down) break;
     }
   }
-  EXPECT_LT(100 * misses / kCountedPicks, 1.3 * lru_miss_percent(kSlots));
-  EXPECT_LT(promotions, misses * 0.4);
+  EXPECT_LT(100 * misses / kCountedPicks, 1.1 * lru_miss_percent(kSlots));
+  EXPECT_LT(promotions, misses * 0.7);
   for (ExpertId id = 0; id < layout.id_count(); ++id) ASSERT_TRUE(directory[id].on_device() || directory[id].on_host());
+}
+
+// The misses of a reply's first tokens, after a prompt that has drawn every expert through the device.
+int misses_after_prompt(bool write_backs) {
+  constexpr int kSlots = 3840;
+  constexpr int kPrompt = 256;
+  const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
+  Directory directory(layout, {kSlots, kSlots, host_slots_without_disk(layout.count(), 128, kSlots)});
+  int misses = 0;
+  for (int layer = 0; layer < kRelease.layers; ++layer) {
+    for (ExpertId id = layout.id(layer, 0); id < layout.id(layer + 1, 0); ++id) {
+      if (!directory[id].on_device()) directory.finish(directory.stage(id, layer, false).value());
+    }
+    for (int token = 0; token < kPrompt; ++token) {
+      directory.observe(layer, std::vector<int32_t>(trace().at(token, layer).begin(), trace().at(token, layer).end()));
+    }
+    while (const auto move = write_backs ? directory.write_back_before(layer + 1, true) : std::nullopt) {
+      directory.finish(*move);
+    }
+  }
+  for (int token = kPrompt; token < kPrompt + 16; ++token) {
+    for (int layer = 0; layer < kRelease.layers; ++layer) {
+      for (const int expert : trace().at(token, layer))
+        misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
+    }
+  }
+  return misses;
+}
+
+TEST(Directory, APromptLeavesItsHottestExpertsOnTheDevice) {
+  EXPECT_LT(misses_after_prompt(true), 0.65 * misses_after_prompt(false));
 }
 
 std::vector<MissWay> ways(const std::vector<int>& rows, const MissRates& rates) {
