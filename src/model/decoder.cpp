@@ -1,6 +1,7 @@
 #include "model/decoder.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace sluice {
 
@@ -58,10 +59,13 @@ void Decoder::attend(const Tile& tile, int layer) {
   const HeadLayout layout{config_.kv_heads, config_.layers[layer].sparse_attention};
   const KvLayer cache = cache_.layer(layer);
 
-  Bf16* next_heads = activations_.projections;
-  for (const Matrix& projection : weights.projections) {
-    linear(tile, tile.normed, projection, LinearOutput::kBf16, next_heads, layout.width());
-    next_heads += projection.shape.rows;
+  // Where the indexer's small projections have a format of their own they go first, and the rest run beside them.
+  Bf16* heads = activations_.projections + layout.width();
+  bool beside = false;
+  for (const Matrix& projection : std::views::reverse(weights.projections)) {
+    heads -= projection.shape.rows;
+    linear(tile, tile.normed, projection, LinearOutput::kBf16, heads, layout.width(), beside);
+    beside = projection.shape.format != WeightFormat::kTrellis && &projection == &weights.projections.back();
   }
   backend_.prepare_heads({.rows = tile.rows,
                           .layout = layout,

@@ -24,8 +24,8 @@ struct LinearArgs {
   Swiglu swiglu;
   void* out = nullptr;  // [rows][out_stride], aligned to 16 bytes in every row
   int out_stride = 0;   // in values
-  // Says that this follows the router's product, route and perhaps post_picks, none of which touches its input or
-  // output. A back end may then run it beside them.
+  // Says that only routing has come since its input was written: the router's product, route and post_picks, or the
+  // indexer's product. None may touch its output or be of a trellis matrix. A back end may then run it beside them.
   bool beside_routing = false;
 };
 

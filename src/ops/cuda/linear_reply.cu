@@ -5,6 +5,8 @@
 namespace sluice::cuda {
 namespace {
 
+constexpr int kLineBytes = 128;
+
 struct NeighbouringRows {
   int first;
   int last;
@@ -15,8 +17,14 @@ struct NeighbouringRows {
 
 template <typename Block, int kBlocksPerSm>
 __global__ void __launch_bounds__(kReplyWarps* kWarpSize, kBlocksPerSm) linear_reply_kernel(LinearArgs args) {
-  // A trellis's input comes from the kernel just before, which rotates it.
-  const bool beside = Block::kFormat != WeightFormat::kTrellis && args.beside_routing;
+  const bool beside = args.beside_routing;
+  // One multiprocessor cannot keep a whole strip in flight, and would queue for memory behind the product beside it.
+  if (kBlocksPerSm == 1 && blockIdx.x == 0) {
+    const size_t bytes = strip_bytes<Block::kFormat>(args.weights.shape);
+    for (size_t line = threadIdx.x * kLineBytes; line < bytes; line += blockDim.x * kLineBytes) {
+      prefetch_to_l2(args.weights.data + blockIdx.y * bytes + line);
+    }
+  }
   const NeighbouringRows rows{static_cast<int>(blockIdx.x) * Block::kGroups * kRowsPerGroup, args.rows - 1};
   multiply_reply_block<Block>(args, args.weights, blockIdx.y * Block::kStrips, rows, [&] {
     // The input is complete even so, but this multiprocessor may have cached an older one.
@@ -42,8 +50,15 @@ void launch_format(const Context& context, const LinearArgs& args) {
     return launch_blocks<ReplyBlock<WeightFormat::kBf16, 1, 1, 6>, 1>(context, args);
   }
   if (args.rows <= kRowsPerGroup) {
+    // With four blocks on a multiprocessor, the attention's projections would leave a few for a slow second wave.
+    if constexpr (kFormat == WeightFormat::kMxfp8) {
+      if (ceil_div(args.weights.shape.strips(), context.multiprocessors) == 5) {
+        return launch_blocks<ReplyBlock<kFormat, 1, 1, 2>, 5>(context, args);
+      }
+    }
     return with_trellis_bits<kFormat>(args.weights.shape, [&](auto bits) {
-      launch_blocks<ReplyBlock<kFormat, 1, 1, kWide ? 2 : 3, decltype(bits)::value>, 4>(context, args);
+      constexpr int kBits = decltype(bits)::value;
+      launch_blocks<ReplyBlock<kFormat, 1, 1, kWide || kBits != 0 ? 2 : 3, kBits>, kBits != 0 ? 5 : 4>(context, args);
     });
   }
   // With many rows a block takes more strips, or it would read more activations than weights.

@@ -55,17 +55,16 @@ __device__ __forceinline__ int first_lane_column() {
   return (blockIdx.y * kWarps + warp_index()) * kHadamardWidth + lane_index() * kLaneValues;
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    rotate_inputs_kernel(LinearArgs args, GroupedRows grouped, size_t factors_offset, Bf16* rotated) {
+template <typename Await>
+__device__ __forceinline__ void rotate_inputs(const LinearArgs& args, const GroupedRows& grouped,
+                                              const std::byte* factors, Bf16* rotated, Await await) {
   const size_t row = blockIdx.x;
   const int module = blockIdx.z;
   const int columns = args.weights.shape.columns;
   const int column = first_lane_column();
-  const std::byte* matrix = matrix_of_row(args, grouped, blockIdx.x);
-  if (matrix == nullptr || column >= columns) return await_inputs();
   LaneValues values;
-  load_factors(matrix + factors_offset, module * columns + column, values);
-  await_inputs();
+  load_factors(factors, module * columns + column, values);
+  await();
 
   const size_t input_row = blockIdx.x / grouped.outputs_per_input;
   const uint2 inputs = *reinterpret_cast<const uint2*>(args.input + input_row * columns + column);
@@ -79,6 +78,25 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   for (int i = 0; i < kLaneValues; i += 2) {
     *reinterpret_cast<__half2*>(out + rotated_place(column + i)) = __floats2half2_rn(values[i], values[i + 1]);
   }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    rotate_inputs_kernel(LinearArgs args, GroupedRows grouped, size_t factors_offset, Bf16* rotated) {
+  const std::byte* matrix = matrix_of_row(args, grouped, blockIdx.x);
+  if (matrix == nullptr || first_lane_column() >= args.weights.shape.columns) return await_inputs();
+  rotate_inputs(args, grouped, matrix + factors_offset, rotated, [] { await_inputs(); });
+}
+
+// The product after this one does not wait for it either, so it may start only once every value can be read.
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    rotate_inputs_beside_kernel(LinearArgs args, GroupedRows grouped, size_t factors_offset, Bf16* rotated) {
+  if (first_lane_column() < args.weights.shape.columns) {
+    rotate_inputs(args, grouped, args.weights.data + factors_offset, rotated, [] { __threadfence(); });
+  }
+  __threadfence();
+  __syncthreads();
+  let_next_start();
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) await_previous();
 }
 
 // The sums may be where the outputs go, if those are fp32.
@@ -134,7 +152,8 @@ void multiply_rotated(const Context& context, const LinearArgs& args, GroupedRow
   if (cutter.used() > context.rotation_scratch_bytes) {
     throw Error("a trellis product is larger than the limits that the CUDA back end reserved for");
   }
-  launch(context, rotate_inputs_kernel,
+  const bool beside = args.kind == RowKind::kReply && args.beside_routing;
+  launch(context, beside ? rotate_inputs_beside_kernel : rotate_inputs_kernel,
          {dim3(args.rows, ceil_div(shape.columns, kBlockValues), shape.module_count()), kWarps * kWarpSize}, args,
          grouped, shape.input_factors_offset(0), scratch.inputs);
 

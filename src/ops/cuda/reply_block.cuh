@@ -96,7 +96,12 @@ __device__ __forceinline__ void multiply_reply_block(const LinearArgs& args, con
       const int step = pass / kTerms;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        const MmaLeft weights = tiles[strip].operand(step, pass % kTerms);
+        MmaLeft weights;
+        if constexpr (Block::kBits > 0) {
+          weights = tiles[strip].template operand<Block::kBits>(step, 0);
+        } else {
+          weights = tiles[strip].operand(step, pass % kTerms);
+        }
 #pragma unroll
         for (int group = 0; group < kGroups; ++group) {
           const uint4& words = values[group][step / 2];

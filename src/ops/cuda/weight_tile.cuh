@@ -257,20 +257,28 @@ struct WeightTile<WeightFormat::kTrellis> : PlainTile {
     }
   }
 
+  // kBits, unless it is 0, is the width. Decoding is bound by these instructions, and takes fewer when that is known.
+  template <int kBits = 0>
   __device__ __forceinline__ MmaLeft operand(int step, int /*term*/) const {
     const uint32_t pairing = step < 2 ? 0x5140 : 0x7362;
     const auto paired = [&](int plane) { return permute_bytes(planes[plane], planes[plane + 1], pairing); };
     const uint32_t joining = step % 2 == 0 ? 0x5410 : 0x7632;
     const uint32_t low = permute_bytes(paired(0), paired(2), joining);
-    const uint32_t middle = permute_bytes(paired(4), paired(6), joining);
+    const uint32_t middle = kBits > 0 && kBits <= 3 ? planes[4] >> (step * 8)
+                            : kBits == 4            ? paired(4) >> (step % 2 * 16)
+                                                    : permute_bytes(paired(4), paired(6), joining);
     const uint32_t high = paired(8) >> (step % 2 * 16);
     // Half 1 has the last four values, whose bits are the lowest.
     const uint32_t windows[2][2] = {
         {__funnelshift_rc(low, middle, 4 * width), __funnelshift_rc(middle, high, 4 * width)}, {low, middle}};
     return operand_from([&](int half, int pair) {
       const auto level = [&](int j) {
-        const uint32_t state = __funnelshift_r(windows[half][0], windows[half][1], (3 - j) * width) & 0xFFFF;
-        return __dp4a(state * kCodebookMultiplier, 0x01010101U, 0x6400U);  // the fp16 of 1024 plus the bytes' sum
+        const int shift = (7 - 4 * half - j) * kBits;
+        const uint32_t bits = kBits == 0   ? __funnelshift_r(windows[half][0], windows[half][1], (3 - j) * width)
+                              : shift < 32 ? __funnelshift_r(low, middle, shift)
+                                           : __funnelshift_r(middle, high, shift - 32);
+        // The fp16 of 1024 plus the bytes' sum.
+        return __dp4a((bits & 0xFFFF) * kCodebookMultiplier, 0x01010101U, 0x6400U);
       };
       return multiply_add_f16(permute_bytes(level(2 * pair), level(2 * pair + 1), 0x5410), kCodebookStep * 0x00010001U,
                               kCodebookStart * 0x00010001U);
