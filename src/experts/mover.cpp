@@ -162,9 +162,10 @@ bool Mover::stage(Lock& lock, ExpertId expert, bool guess) {
   return move.has_value();
 }
 
-// A write-back slows the uploads beside it by a fifth, so only the urgent ones are made while there are any.
+// A write-back slows the uploads beside it by a fifth, so only the urgent ones are made while there are any. A short
+// turn makes none: it would wait a tenth longer, and its conversation's experts are mostly in place.
 bool Mover::keep_next(Lock& lock) {
-  if (pass_rows_ == 0 || free_lane(down_) != down_[0].get()) return false;
+  if (pass_rows_ < kRowsPerGuess * shelves_.layout.experts || free_lane(down_) != down_[0].get()) return false;
   const std::optional<Move> move = shelves_.directory.write_back_before(layer_, !flights_.empty());
   if (move) start_flight(lock, *move, *down_[0]);
   return move.has_value();
