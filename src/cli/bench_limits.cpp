@@ -38,6 +38,7 @@ BenchLimits::BenchLimits(const Checkpoint& checkpoint, CacheFormat cache_format,
     dense.bytes += static_cast<double>(layer.router->bytes());
     experts.add(layer.experts.front());
     ++moe_layers_;
+    cpu_shares_misses_ = cpu_shares_misses_ || layer.experts.front().gate.format == WeightFormat::kNvfp4;
   }
   linear_flops_ = 2 * (dense.weights + experts.weights * config_.experts_per_token);
   dense.add(checkpoint.weights().head);  // which only a prompt's last row needs
@@ -75,7 +76,8 @@ double BenchLimits::decode_seconds(const Timing& timing, int streams, int contex
   if (ceilings_.gpu_read == 0) return bytes / ceilings_.host_read;
   const ExpertCounters done = timing.after.experts - timing.before.experts;
   const double missed = static_cast<double>(done.on_cpu + done.shared + done.over_link) * expert_bytes_;
-  return (bytes - missed) / ceilings_.gpu_read + missed / (ceilings_.host_read + ceilings_.link);
+  return (bytes - missed) / ceilings_.gpu_read +
+         missed / (ceilings_.link + (cpu_shares_misses_ ? ceilings_.host_read : 0));
 }
 
 double BenchLimits::prefill_seconds(const Timing& timing, int prompt_tokens) const {

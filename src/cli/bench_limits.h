@@ -28,6 +28,7 @@ class BenchLimits {
   double expert_bytes_ = 0;  // of one, on average
   double linear_flops_ = 0;  // for a token
   int moe_layers_ = 0;
+  bool cpu_shares_misses_ = false;
 };
 
 }  // namespace sluice
