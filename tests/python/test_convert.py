@@ -162,7 +162,8 @@ def test_only_the_chosen_layers_change_and_start_up_says_lossy(run, serve, relea
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if ".experts." in name and ".layers.2." not in name}
     assert contents(tmp_path / "out/dspark") == contents(release / "dspark")
-    with serve(tmp_path / "out", "--device", "cpu", "--max-model-len", 256) as server:
+    # The fixture's drafter has the published names, but is too narrow to run.
+    with serve(tmp_path / "out", "--device", "cpu", "--max-model-len", 256, "--drafter", "none") as server:
         assert "lossy conversion (3-bit affine, 4-bit affine)" in server.log
 
 
