@@ -75,7 +75,7 @@ class ScoredPrompt:
     def _score(self, tokens: list[int], cache: DynamicCache, media: dict[int, torch.Tensor]) -> torch.Tensor:
         """Adds all but the last token to the cache, and returns the log-probabilities of all but the first."""
         ids = torch.tensor(tokens)
-        embeddings = self._model.get_input_embeddings()(ids)
+        embeddings = self._model.get_submodule("model.embed_tokens")(ids)
         for position, row in media.items():
             embeddings[position] = row
         logprobs = []
