@@ -10,9 +10,9 @@
 namespace sluice {
 namespace {
 
-// Heat falls to 1/e in this many steps, so it is about the number of misses that an absent expert will cause.
-constexpr float kHeatSteps = 100;
-constexpr float kDecay = 1 - 1 / kHeatSteps;
+// Heat falls to 1/e in this many tokens, so it is about the number of misses that an absent expert will cause.
+constexpr float kHeatTokens = 100;
+constexpr float kDecay = 1 - 1 / kHeatTokens;
 // Keeps heat, which is multiplied at every step, out of the slow subnormal range.
 constexpr float kLeastHeat = 1e-6F;
 // What a move must gain in heat. With these two, synthetic routing gives two promotions for every three misses, which
@@ -62,10 +62,11 @@ ExpertPlace& Directory::operator[](ExpertId expert) {
   return places_[expert];
 }
 
-void Directory::observe(int layer, std::span<const int32_t> experts) {
+void Directory::observe(int layer, std::span<const int32_t> experts, float tokens) {
   candidates_[layer].reset();
   const std::span heat = std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
-  for (float& value : heat) value = std::max(value * kDecay, kLeastHeat);
+  const float decay = std::pow(kDecay, tokens);
+  for (float& value : heat) value = std::max(value * decay, kLeastHeat);
   for (const int32_t expert : experts) {
     if (expert < layout_.experts) heat[expert] += 1;
   }
@@ -81,7 +82,7 @@ void Directory::warm(std::span<const float> heat) {
   if (heat.size() != heat_.size()) return;
   std::ranges::fill(candidates_, std::nullopt);
   std::ranges::transform(heat, heat_.begin(), [](float value) {
-    return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatSteps);
+    return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatTokens);
   });
 }
 

@@ -54,7 +54,8 @@ class Directory {
   const ExpertPlace& operator[](ExpertId expert) const { return places_[expert]; }
 
   // Heat is the decayed count of the steps that used an expert. `experts` are one step's, within the layer, once each.
-  void observe(int layer, std::span<const int32_t> experts);
+  // Routing drifts with the text, so heat decays by the step's `tokens` for each sequence, which drafts make several.
+  void observe(int layer, std::span<const int32_t> experts, float tokens = 1);
   // A prompt's last rows count as steps, since they foretell its reply.
   void observe_prompt(int layer, std::span<const int32_t> picks);
   const std::vector<float>& heat() const { return heat_; }

@@ -28,7 +28,8 @@ Dispatcher::~Dispatcher() {
   thread_.join();
 }
 
-void Dispatcher::begin_step() {
+void Dispatcher::begin_step(float tokens_per_sequence) {
+  step_tokens_ = tokens_per_sequence;
   state_ = State::kInStep;
   state_.notify_one();
 }
@@ -84,7 +85,7 @@ void Dispatcher::plan(int layer) {
   Lock lock(shelves_.mutex);
   shelves_.throw_if_faulty(lock);
   release(lock);
-  directory.observe(layer, tally_.experts());
+  directory.observe(layer, tally_.experts(), step_tokens_);
   misses_.clear();
   for (const int32_t expert : tally_.experts()) {
     const ExpertId id = shelves_.layout.id(layer, expert);

@@ -22,7 +22,7 @@ class Dispatcher {
   Dispatcher(const Dispatcher&) = delete;
   Dispatcher& operator=(const Dispatcher&) = delete;
 
-  void begin_step();
+  void begin_step(float tokens_per_sequence);
   // Once the device has finished. Throws if the step's results cannot be trusted.
   void end_step();
 
@@ -51,6 +51,7 @@ class Dispatcher {
   std::vector<ExpertId> held_on_host_;
   std::optional<Stopwatch> miss_watch_;
 
+  std::atomic<float> step_tokens_ = 1;
   std::atomic<State> state_ = State::kIdle;
   std::thread thread_;
 };

@@ -15,6 +15,13 @@
 
 namespace sluice {
 
+struct StepSize {
+  int rows = 0;
+  int sequences = 0;
+
+  float tokens_per_sequence() const { return static_cast<float>(rows) / static_cast<float>(sequences); }
+};
+
 // Holds the routed experts, and computes each pick wherever its expert is, with the same bits. One thread calls it.
 // After a read, a copy or a wait has failed, every call that would give a result throws.
 class ExpertStore {
@@ -31,7 +38,7 @@ class ExpertStore {
   virtual void run(int layer, ExpertMlpArgs args) = 0;
 
   // Around each reply step and each prompt pass. The device must be idle at the three ends.
-  virtual void begin_step(int /*rows*/) {}
+  virtual void begin_step(const StepSize& /*size*/) {}
   virtual void end_step() {}
   virtual void begin_pass(int /*rows*/) {}
   virtual void end_prompt_layer() {}

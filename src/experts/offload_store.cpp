@@ -113,7 +113,7 @@ class OffloadStore final : public ExpertStore {
     backend_.expert_mlp(layout_.complete(args, layer, device_mail_.plan.down()));
   }
 
-  void begin_step(int /*rows*/) override { dispatcher_->begin_step(); }
+  void begin_step(const StepSize& size) override { dispatcher_->begin_step(size.tokens_per_sequence()); }
   void end_step() override {
     dispatcher_->end_step();
     mover_->reconsider();

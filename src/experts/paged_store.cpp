@@ -26,7 +26,7 @@ class PagedStore final : public ExpertStore {
     tally_.count(picks);
 
     Lock lock(shelves_.mutex);
-    reply ? directory.observe(layer, tally_.experts()) : directory.observe_prompt(layer, picks);
+    reply ? directory.observe(layer, tally_.experts(), step_tokens_) : directory.observe_prompt(layer, picks);
     std::vector<ExpertId> picked;
     for (const int32_t expert : tally_.experts()) {
       ExpertPlace& place = directory[picked.emplace_back(shelves_.layout.id(layer, expert))];
@@ -44,6 +44,8 @@ class PagedStore final : public ExpertStore {
     backend_.expert_mlp(shelves_.layout.complete(args, layer, slots_.data()));
   }
 
+  void begin_step(const StepSize& size) override { step_tokens_ = size.tokens_per_sequence(); }
+
   ExpertCounters counters() const override {
     const Lock lock(shelves_.mutex);
     return shelves_.counters;
@@ -57,6 +59,7 @@ class PagedStore final : public ExpertStore {
   Shelves shelves_;
   Tally tally_;
   std::vector<const std::byte*> slots_;
+  float step_tokens_ = 1;
 };
 
 }  // namespace

@@ -182,7 +182,7 @@ void Model::queue_step() {
       if (limits_.share.stage() == 0) head_.project(tile.normed, rows);
     });
   }
-  experts_->begin_step(rows);
+  experts_->begin_step({rows, reply_.sequences()});
   replay();
 }
 

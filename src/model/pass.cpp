@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "base/fail.h"
 
@@ -31,6 +32,10 @@ void Pass::assign(std::span<const TokenRun> runs) {
   count_ = 0;
   for (const TokenRun& run : runs) count_ += static_cast<int>(run.tokens.size());
   if (count_ < 1 || count_ > limits_.rows) fail("a batch of {} rows, where 1 to {} fit", count_, limits_.rows);
+
+  std::set<int> sequences;
+  for (const TokenRun& run : runs) sequences.insert(run.sequence);
+  sequences_ = static_cast<int>(sequences.size());
 
   tile_runs_.assign(ceil_div(count_, limits_.tile_rows), {});
   int row = 0;

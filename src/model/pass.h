@@ -54,6 +54,7 @@ class Pass {
   void upload();
 
   int rows() const { return count_; }
+  int sequences() const { return sequences_; }
   std::span<const Tile> tiles() const { return tiles_; }
   Bf16* normed() const { return normed_.data(); }
 
@@ -64,6 +65,7 @@ class Pass {
   const ModelConfig& config_;
   PassLimits limits_;
   int count_ = 0;
+  int sequences_ = 0;
   std::vector<std::vector<RowRun>> tile_runs_;
   std::vector<Tile> tiles_;
   MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences, then each layer's forced picks

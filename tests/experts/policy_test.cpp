@@ -7,6 +7,7 @@
 #include "experts/directory.h"
 #include "experts/miss_split.h"
 #include "experts/synthetic_routing.h"
+#include "experts/tally.h"
 
 namespace sluice {
 namespace {
@@ -71,39 +72,59 @@ TEST(SyntheticRouting, NeighbouringTokensShareExpertsAsPublished) {
   }
 }
 
-// LRU promotes every miss, which the link has no time for.
-TEST(Directory, MissesLittleMoreThanLruWithFewerPromotions) {
-  constexpr int kSlots = 3840;
-  const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
-  Directory directory(layout, {kSlots, kSlots, host_slots_without_disk(layout.count(), 128, kSlots)});
+constexpr int kH200Slots = 3840;
+
+struct Traffic {
   int misses = 0;
   int promotions = 0;
-  for (int token = 0; token < kTokens; ++token) {
-    if (token == kUncounted) misses = promotions = 0;
+};
+
+// Replays the trace in steps of `rows` neighbouring tokens, with as many swaps as the link can carry in a step.
+Traffic reply_in_steps(int rows, int swaps) {
+  const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
+  Directory directory(layout, {kH200Slots, kH200Slots, host_slots_without_disk(layout.count(), 128, kH200Slots)});
+  Tally tally(128);
+  Traffic traffic;
+  for (int first = 0; first < kTokens; first += rows) {
+    if (first == kUncounted) traffic = {};
     for (int layer = 0; layer < kRelease.layers; ++layer) {
-      const std::vector<int32_t> picks(trace().at(token, layer).begin(), trace().at(token, layer).end());
-      for (const int expert : picks) misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
-      directory.observe(layer, picks);
+      std::vector<int32_t> picks;
+      for (int token = first; token < first + rows; ++token) {
+        picks.insert(picks.end(), trace().at(token, layer).begin(), trace().at(token, layer).end());
+      }
+      tally.count(picks);
+      for (const int expert : tally.experts())
+        traffic.misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
+      directory.observe(layer, tally.experts(), static_cast<float>(rows));
     }
-    for (int swap = 0; swap < 14; ++swap) {  // what the link can carry in a step
+    for (int swap = 0; swap < swaps; ++swap) {
       const std::optional<Move> up = directory.promote();
       const std::optional<Move> down = directory.write_back();
-      if (up) directory.finish(*up), ++promotions;
+      if (up) directory.finish(*up), ++traffic.promotions;
       if (down) directory.finish(*down);
       if (!up && !down) break;
     }
   }
-  EXPECT_LT(100 * misses / kCountedPicks, 1.1 * lru_miss_percent(kSlots));
+  for (ExpertId id = 0; id < layout.id_count(); ++id) EXPECT_TRUE(directory[id].on_device() || directory[id].on_host());
+  return traffic;
+}
+
+// LRU promotes every miss, which the link has no time for.
+TEST(Directory, MissesLittleMoreThanLruWithFewerPromotions) {
+  const auto [misses, promotions] = reply_in_steps(1, 14);
+  EXPECT_LT(100 * misses / kCountedPicks, 1.1 * lru_miss_percent(kH200Slots));
   EXPECT_LT(promotions, misses * 0.7);
-  for (ExpertId id = 0; id < layout.id_count(); ++id) ASSERT_TRUE(directory[id].on_device() || directory[id].on_host());
+}
+
+TEST(Directory, FollowsTheTextAsCloselyWhenDraftsAreAccepted) {
+  EXPECT_LT(100 * reply_in_steps(4, 40).misses / kCountedPicks, 1.1 * lru_miss_percent(kH200Slots));
 }
 
 // The misses of a reply's first tokens, after a prompt that has drawn every expert through the device.
 int misses_after_prompt(bool write_backs) {
-  constexpr int kSlots = 3840;
   constexpr int kPrompt = 256;
   const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
-  Directory directory(layout, {kSlots, kSlots, host_slots_without_disk(layout.count(), 128, kSlots)});
+  Directory directory(layout, {kH200Slots, kH200Slots, host_slots_without_disk(layout.count(), 128, kH200Slots)});
   int misses = 0;
   for (int layer = 0; layer < kRelease.layers; ++layer) {
     for (ExpertId id = layout.id(layer, 0); id < layout.id(layer + 1, 0); ++id) {

@@ -132,7 +132,7 @@ std::vector<Bf16> StoreDriver::run(ExpertStore& store, RowKind kind, std::span<c
 }
 
 std::vector<Bf16> StoreDriver::step(ExpertStore& store, std::span<const Routed> layers) {
-  store.begin_step(layers.front().rows);
+  store.begin_step({.rows = layers.front().rows, .sequences = layers.front().rows});
   std::vector<Bf16> outputs = run(store, RowKind::kReply, layers);
   store.end_step();
   return outputs;

@@ -1,5 +1,8 @@
 // The model gives the same bits wherever its experts sit and whoever computes them.
 
+#include <cmath>
+#include <numeric>
+
 #include "model/model_fixture.h"
 
 namespace sluice {
@@ -129,12 +132,40 @@ TEST_P(Placement, ForcedPicksTakeThePlaceOfTheRouters) {
   }
 }
 
+// What a step of twelve rows leaves of the heat of an expert that it does not use.
+float heat_left_by_step(Backend& backend, const Checkpoint& checkpoint, const ExpertTiers& tiers, int sequences) {
+  ForcedPicks picks(1, 4, 4);
+  for (int layer = 0; layer < 4; ++layer) std::iota(picks.at(0, layer).begin(), picks.at(0, layer).end(), 0);
+  ModelLimits limits = kTestLimits;
+  limits.tiers = tiers;
+  limits.forced_picks = true;
+  ForcedModel forced(backend, checkpoint, limits);
+  forced.model().warm_experts(std::vector<float>(forced.model().expert_heat().size(), 1));
+  const std::vector<TokenId> tokens = random_tokens(1, 1);
+  std::vector<TokenRun> runs;
+  runs.reserve(12);
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    for (int position = 0; position < 12 / sequences; ++position) runs.push_back({tokens, position, sequence, &picks});
+  }
+  forced.step(runs);
+  return forced.model().expert_heat().back();
+}
+
+TEST_P(Placement, HeatDecaysByTheTokensOfEachSequence) {
+  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 1), std::pow(0.99, 12), 1e-4);
+  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 3), std::pow(0.99, 4), 1e-4);
+}
+
 SLUICE_ON_EACH_BACKEND(Placement);
 
 class PlacementOnCpu : public Placement {};
 
 TEST_P(PlacementOnCpu, AModelLargerThanMemory) {
   EXPECT_GT(expect_same_bits({.host_slots = 12}, std::nullopt).disk_reads, 0);
+}
+
+TEST_P(PlacementOnCpu, HeatDecaysByTheTokensOfEachSequence) {
+  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, {.host_slots = 12}, 3), std::pow(0.99, 4), 1e-4);
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlacementOnCpu, testing::Values("cpu"), backend_case_name);
