@@ -8,6 +8,7 @@
 
 #include "api/endpoints.h"
 #include "api/wire.h"
+#include "base/bom.h"
 #include "base/fail.h"
 #include "checkpoint/file.h"
 #include "cli/events.h"

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "base/log.h"
 #include "checkpoint/file.h"
@@ -13,7 +14,6 @@
 #include "cli/terminal.h"
 #include "engine/comparison.h"
 #include "text/tokenizer.h"
-#include "text/utf8.h"
 
 namespace sluice {
 namespace {

@@ -12,10 +12,10 @@
 #include <system_error>
 #include <utility>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "cli/events.h"
 #include "cli/terminal.h"
-#include "text/utf8.h"
 
 namespace sluice {
 namespace {

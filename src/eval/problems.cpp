@@ -5,13 +5,13 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "eval/chat_reply.h"
 #include "eval/grading.h"
 #include "eval/patterns.h"
 #include "text/lines.h"
 #include "text/scan.h"
-#include "text/utf8.h"
 
 namespace sluice {
 namespace {

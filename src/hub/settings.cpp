@@ -10,6 +10,7 @@
 #include <initializer_list>
 #include <optional>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "checkpoint/file.h"
 
@@ -55,9 +56,8 @@ std::optional<fs::path> client_home() {
   return std::nullopt;
 }
 
-std::string checked_token(std::string token, const std::string& source) {
-  constexpr std::string_view kMark = "\xEF\xBB\xBF";
-  if (token.starts_with(kMark)) token.erase(0, kMark.size());
+std::string checked_token(std::string_view text, const std::string& source) {
+  std::string token(without_bom(text));
   token.erase(0, token.find_first_not_of(" \t\r\n"));
   token.erase(token.find_last_not_of(" \t\r\n") + 1);
   if (!std::ranges::all_of(token, [](char letter) { return letter > ' ' && letter <= '~'; })) {

@@ -8,11 +8,11 @@
 #include <memory>
 #include <system_error>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "base/units.h"
 #include "text/lines.h"
 #include "text/scan.h"
-#include "text/utf8.h"
 
 namespace sluice {
 namespace {

@@ -10,6 +10,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "text/jinja_template.h"
 #include "text/json.h"

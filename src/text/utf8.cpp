@@ -55,11 +55,6 @@ std::string repair_utf8(std::string_view bytes) {
   return text;
 }
 
-std::string_view without_bom(std::string_view text) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
-  return text.starts_with(kBom) ? text.substr(kBom.size()) : text;
-}
-
 std::string Utf8Stream::push(std::string_view bytes) {
   unfinished_ += bytes;
   std::string text;

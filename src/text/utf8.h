@@ -15,9 +15,6 @@ std::optional<size_t> find_invalid_utf8(std::string_view bytes);
 // Replaces each longest start of a character that is never completed, and each other stray byte, with U+FFFD.
 std::string repair_utf8(std::string_view bytes);
 
-// Editors on Windows put a byte order mark at the start of a file.
-std::string_view without_bom(std::string_view text);
-
 // Turns tokens' bytes into text without ever splitting a character. However the bytes are cut up, the pieces that come
 // out add up to repair_utf8() of them all.
 class Utf8Stream {

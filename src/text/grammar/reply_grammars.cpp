@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/bom.h"
 #include "base/fail.h"
 #include "text/grammar/open_tags.h"
 #include "text/grammar/scalars.h"
 #include "text/grammar/schema_grammar.h"
-#include "text/utf8.h"
 
 namespace sluice {
 namespace {
