@@ -54,7 +54,7 @@ void serve(const ServeOptions& options) {
   model.emplace(options);
   throw_if_stopped();
   router.open(model->served);
-  announce(*model, server.url(), keys.has_value());
+  announce(*model, server.local_url(), keys.has_value());
 
   wait_for_stop_signal();
   drain(router, server, std::chrono::seconds(options.shutdown_seconds));

@@ -54,6 +54,10 @@ Tcp::endpoint resolve(const asio::any_io_executor& executor, const std::string& 
   return (v4 == found.end() ? found.begin() : v4)->endpoint();
 }
 
+std::string url_of(const asio::ip::address& address, uint16_t port) {
+  return fmt::format("http://{}:{}", address.is_v6() ? "[" + address.to_string() + "]" : address.to_string(), port);
+}
+
 }  // namespace
 
 class HttpServer::Impl {
@@ -129,9 +133,12 @@ size_t HttpServer::wait_for_requests(std::chrono::milliseconds most) const { ret
 
 uint16_t HttpServer::port() const { return impl_->endpoint().port(); }
 
-std::string HttpServer::url() const {
-  const std::string address = impl_->endpoint().address().to_string();
-  return fmt::format("http://{}:{}", impl_->endpoint().address().is_v6() ? "[" + address + "]" : address, port());
+std::string HttpServer::url() const { return url_of(impl_->endpoint().address(), port()); }
+
+std::string HttpServer::local_url() const {
+  const asio::ip::address address = impl_->endpoint().address();
+  if (!address.is_unspecified()) return url();
+  return url_of(asio::ip::make_address(address.is_v6() ? "::1" : "127.0.0.1"), port());
 }
 
 }  // namespace sluice

@@ -26,6 +26,8 @@ class HttpServer {
 
   uint16_t port() const;
   std::string url() const;  // "http://HOST:PORT"
+  // The same, with loopback in the place of 0.0.0.0 or ::, which browsers may refuse.
+  std::string local_url() const;
 
  private:
   class Impl;

@@ -63,6 +63,13 @@ TEST_F(Http, HealthIsGoodOnlyWhileRequestsCanBeServed) {
   EXPECT_TRUE(holds(broken, "fell off the bus"));
 }
 
+TEST_F(Http, EveryInterfaceIsReachedThroughLoopback) {
+  server.emplace("0.0.0.0", 0, router.emplace(std::nullopt));
+  const std::string port = std::to_string(server->port());
+  EXPECT_EQ(server->url(), "http://0.0.0.0:" + port);
+  EXPECT_EQ(server->local_url(), "http://127.0.0.1:" + port);
+}
+
 TEST_F(Http, OurOwnClientSendsHeadersAndABody) {
   start({}, keys_of("secret"));
   HttpCall call{.url = server->url() + "/tokenize",
