@@ -1,4 +1,6 @@
 #include <fcntl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -50,6 +52,10 @@ int run(int argc, char** argv) {
     app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
+  } catch (const CLI::ExtrasError&) {  // its own message has the words backwards
+    sluice::log_error(fmt::format("did not expect '{}'; a path with spaces needs quotes (see --help)",
+                                  fmt::join(app.remaining(/*recurse=*/true), " ")));
+    return kExitUsage;
   } catch (const CLI::ParseError& error) {
     sluice::log_error(std::string(error.what()) + " (see --help)");
     return kExitUsage;

@@ -81,6 +81,7 @@ def test_a_bad_override_is_blamed(sluice):
         ("serve --enable-lora", "LoRA is not supported"),
         ("serve one --model other", "--model excludes MODEL"),
         ("serve --port", "--port"),
+        ("serve /srv/my large models", "did not expect 'large models'; a path with spaces needs quotes"),
         ("synth --layer 2 folder", "did you mean --layers?"),
     ],
 )
