@@ -26,6 +26,8 @@ struct HeadLayout {
 // and sine times the amplitude:
 //
 //   y[i] = x[i] * c - x[i + 32] * s        y[i + 32] = x[i + 32] * c + x[i] * s
+//
+// Two sequences that share a page may both have a row for one place in it. Their values are then the same.
 struct PrepareHeadsArgs {
   Rows rows;
   HeadLayout layout;

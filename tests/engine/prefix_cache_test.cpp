@@ -149,6 +149,19 @@ TEST_P(Caching, ManyChoicesComputeTheirPromptOnceInOnePass) {
   EXPECT_EQ(counters().prompt_passes, 2);
 }
 
+// Each runs the last row for its logits, and so they all write one place in a page that they share.
+TEST_P(Caching, ManyChoicesOfAPromptThatFillsItsPage) {
+  std::vector<GenerationRequest> choices(24, request(kBlockTokens, 2, 1));
+  for (size_t index = 0; index < choices.size(); ++index) choices[index].sampling.seed = index;
+  const std::vector<Transcript> expected = fresh({choices.back()});
+  start(256, 24, 1 + 24);
+  for (const GenerationRequest& choice : choices) add(choice);
+  drain();
+  EXPECT_TRUE(transcripts_.back() == expected[0]);
+  EXPECT_EQ(counters().prompt_rows, kBlockTokens + 23);
+  EXPECT_EQ(counters().prompt_passes, 1);
+}
+
 TEST_P(Caching, WorkOfAClientThatLeftServesAFollowerAndARetry) {
   const GenerationRequest leader = request(560, 3, 1);
   const GenerationRequest follower = branch(leader, 400, 600, 2);

@@ -156,7 +156,7 @@ class CpuDraftOps final : public DraftOps {
   }
 
   void prepare_heads(const DraftHeadsArgs& args) override {
-    work_.for_each(args.rows, [&](int64_t row, int /*thread*/) { prepare_draft_row(args, row); });
+    work_.for_each_cached_row(args.rows, args.positions, [&](int row) { prepare_draft_row(args, row); });
   }
 
   void attention(const BlockAttentionArgs& args) override {

@@ -72,7 +72,7 @@ void prepare_row(const PrepareHeadsArgs& args, int64_t row) {
 }  // namespace
 
 void prepare_heads(const Workspace& work, const PrepareHeadsArgs& args) {
-  work.for_each(args.rows.count, [&](int64_t row, int /*thread*/) { prepare_row(args, row); });
+  work.for_each_cached_row(args.rows.count, args.rows.positions, [&](int row) { prepare_row(args, row); });
 }
 
 }  // namespace sluice::cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -8,6 +9,7 @@
 #include "base/cutter.h"
 #include "base/thread_pool.h"
 #include "ops/cpu/kernels.h"
+#include "ops/kv_layout.h"
 
 namespace sluice::cpu {
 
@@ -22,6 +24,18 @@ struct Workspace {
   template <typename Task>
   void for_each(int64_t count, const Task& task) const {
     pool.for_each(count, std::cref(task));
+  }
+
+  // Calls task(row) for rows that write to the cache. Sequences that share a page may write the same values to the same
+  // place, so rows at one position go to one thread.
+  template <typename Task>
+  void for_each_cached_row(int rows, const int32_t* positions, const Task& task) const {
+    const uint32_t classes = std::min(rows, kBlockTokens);
+    for_each(classes, [&](int64_t own, int /*thread*/) {
+      for (int row = 0; row < rows; ++row) {
+        if (static_cast<uint32_t>(positions[row]) % classes == own) task(row);
+      }
+    });
   }
 };
 
