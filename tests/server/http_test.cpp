@@ -145,7 +145,7 @@ TEST_F(Http, RequestsThatAreSlowToPrepareHoldUpNobody) {
   engine.before_submit = [&stuck, released = release.get_future().share()](const GenerationRequest& request) {
     if (request.prompt.size() == 1) return;
     stuck.release();
-    released.wait_for(std::chrono::seconds(30));
+    released.wait();
   };
   const uint16_t port = start();
   std::list<RawClient> slow;

@@ -10,9 +10,14 @@
 #include "base/fail.h"
 
 namespace sluice {
+namespace {
+
+constexpr int kPatienceSeconds = 20;
+
+}  // namespace
 
 RawClient::RawClient(uint16_t port) : socket_(socket(AF_INET, SOCK_STREAM, 0)) {
-  const timeval patience{.tv_sec = 20};
+  const timeval patience{.tv_sec = kPatienceSeconds};
   setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
   setsockopt(socket_, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
   const sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
@@ -25,7 +30,8 @@ void RawClient::send(std::string_view bytes) const {
   if (::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL) != std::ssize(bytes)) fail("cannot send");
 }
 
-bool RawClient::receive() {
+bool RawClient::receive(const Stopwatch& waited) {
+  if (waited.seconds() > kPatienceSeconds) fail("gave up after: {}", unread_);
   std::array<char, 16384> piece{};
   const ssize_t count = recv(socket_, piece.data(), piece.size(), 0);
   if (count < 0 && errno == ECONNRESET) return false;
@@ -35,8 +41,8 @@ bool RawClient::receive() {
 }
 
 std::string RawClient::take(size_t bytes) {
-  while (unread_.size() < bytes) {
-    if (!receive()) fail("closed after: {}", unread_);
+  for (const Stopwatch waited; unread_.size() < bytes;) {
+    if (!receive(waited)) fail("closed after: {}", unread_);
   }
   std::string taken = unread_.substr(0, bytes);
   unread_.erase(0, bytes);
@@ -44,8 +50,8 @@ std::string RawClient::take(size_t bytes) {
 }
 
 std::string RawClient::read_through(std::string_view mark) {
-  while (unread_.find(mark) == std::string::npos) {
-    if (!receive()) fail("closed after: {}", unread_);
+  for (const Stopwatch waited; unread_.find(mark) == std::string::npos;) {
+    if (!receive(waited)) fail("closed after: {}", unread_);
   }
   return take(unread_.find(mark) + mark.size());
 }
@@ -57,7 +63,7 @@ std::string RawClient::read_response() {
 }
 
 std::string RawClient::read_until_closed() {
-  while (receive()) {
+  for (const Stopwatch waited; receive(waited);) {
   }
   return take(unread_.size());
 }

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/stopwatch.h"
+
 namespace sluice {
 
 // A loopback connection that sends exactly the bytes it is given. Every wait has a time-out, which throws.
@@ -22,7 +24,8 @@ class RawClient {
   std::string read_until_closed();
 
  private:
-  bool receive();
+  // A stream's pings keep its socket from timing out, so `waited` is for the whole of a read.
+  bool receive(const Stopwatch& waited);
   std::string take(size_t bytes);
 
   int socket_;
