@@ -75,11 +75,10 @@ function(sluice_instrument variant)
   endforeach()
 endfunction()
 
-# Links PROGRAMS again, into bin-<variant>/, with the instrumented copy of each target that has one. The target <variant> builds
-# them all.
+# Links PROGRAMS again, into bin-<variant>/, with the instrumented copy of each target that has one. TARGET builds them all.
 function(sluice_relink variant)
-  cmake_parse_arguments(ARG "" "" "PROGRAMS;OPTIONS" ${ARGN})
-  add_custom_target(${variant})
+  cmake_parse_arguments(ARG "" "TARGET" "PROGRAMS;OPTIONS" ${ARGN})
+  add_custom_target(${ARG_TARGET})
   foreach(program IN LISTS ARG_PROGRAMS)
     sluice_linked_targets(parts ${program})
     set(objects $<TARGET_OBJECTS:sanitizer_options>)
@@ -100,12 +99,14 @@ function(sluice_relink variant)
     get_target_property(libraries ${program} LINK_LIBRARIES)
     target_link_libraries(${copy} PRIVATE ${libraries})
     target_link_options(${copy} PRIVATE ${ARG_OPTIONS})
-    add_dependencies(${variant} ${copy})
+    add_dependencies(${ARG_TARGET} ${copy})
   endforeach()
 endfunction()
 
 sluice_find_targets(programs EXECUTABLE ${PROJECT_SOURCE_DIR})
+set(commands ${programs})
 list(FILTER programs INCLUDE REGEX "_tests$|^scripted_server$")
+list(FILTER commands INCLUDE REGEX "_probe$|^sluice$")
 sluice_find_targets(layers STATIC_LIBRARY ${PROJECT_SOURCE_DIR})
 list(FILTER layers INCLUDE REGEX "^sluice_")
 set(address -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
@@ -115,15 +116,16 @@ set(simd_kernels "/ops/cpu/kernels\\.cpp$")
 list(REMOVE_ITEM layers sluice_ops)
 sluice_instrument(asan TARGETS ${layers} OPTIONS -O0 ${address} ALONE "/(encoders|random_bytes|resample)\\.cpp$")
 sluice_instrument(asan TARGETS sluice_ops OPTIONS -O1 ${address} EXCEPT ${simd_kernels})
-sluice_relink(asan PROGRAMS ${programs} OPTIONS ${address})
+sluice_relink(asan TARGET asan PROGRAMS ${programs} OPTIONS ${address})
+sluice_relink(asan TARGET asan-commands PROGRAMS ${commands} OPTIONS ${address})
 
 # The layers that parse, optimised, and reporting their coverage to libFuzzer.
 sluice_instrument(fuzz OPTIONS -O1 ${address} -fsanitize=fuzzer-no-link
   TARGETS sluice_api sluice_checkpoint sluice_eval sluice_hub sluice_media sluice_memory sluice_text)
-sluice_relink(fuzz PROGRAMS fuzzer OPTIONS ${address} -fsanitize=fuzzer)
+sluice_relink(fuzz TARGET fuzz PROGRAMS fuzzer OPTIONS ${address} -fsanitize=fuzzer)
 
 # ThreadSanitizer must see everything that synchronises, so here the tests are instrumented too.
 sluice_instrument(tsan OPTIONS -O0 -fsanitize=thread
   TARGETS sluice_base sluice_device sluice_ranks sluice_memory sluice_experts sluice_model sluice_engine engine_tests)
 sluice_instrument(tsan TARGETS sluice_ops experts_tests OPTIONS -O1 -fsanitize=thread EXCEPT ${simd_kernels})
-sluice_relink(tsan PROGRAMS engine_tests experts_tests OPTIONS -fsanitize=thread)
+sluice_relink(tsan TARGET tsan PROGRAMS engine_tests experts_tests OPTIONS -fsanitize=thread)

@@ -77,8 +77,8 @@ def every_suite(bin_dir: Path) -> list[Suite]:
 
 
 def instrumented_suites(build: Path, quick: bool) -> list[Suite]:
-    files = [f"tests/python/test_{name}.py" for name in ASAN_PYTEST_FILES]
-    suites = [pytest_suite("-m", "not gpu", *files, name="pytest under ASan and UBSan")]
+    files = [f"tests/python/test_{name}.py" for name in ASAN_PYTEST_FILES] if quick else []
+    suites = [pytest_suite("-m", "not gpu and not uninstrumented", *files, name="pytest under ASan and UBSan")]
     for variant, label, filters in [("tsan", "TSan", TSAN_FILTERS), ("asan", "ASan and UBSan", ASAN_FILTERS)]:
         for program in sorted((build / f"bin-{variant}").glob("*_tests")):
             wanted, _, unwanted = (filters.get(program.name, "*") if quick else "*").partition("-")

@@ -25,6 +25,7 @@ def under_mpirun(*commands):
     for rank, command in enumerate(commands):
         settings = [f"NCCL_HOSTID=host{rank}", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1"]
         settings += ["NCCL_DEBUG=" + os.environ.get("NCCL_DEBUG", "WARN")]
+        settings += ["LSAN_OPTIONS=detect_leaks=0"]  # Open MPI leaks, from plug-ins that are gone before the report
         words += [":"] * (rank > 0) + ["-n", 1, "env", *settings, *command]
     return [*map(str, words)]
 

@@ -97,6 +97,7 @@ def test_a_model_too_large_for_the_machine_is_refused_with_the_shortfall(sluice)
     assert re.search(r"does not fit: it needs at least 22\.\d GiB .* GiB short", line)
 
 
+@pytest.mark.uninstrumented
 def test_threads_that_the_system_refuses_are_reported(sluice):
     def limit_address_space():  # each thread's stack takes 8 MiB of it
         resource.setrlimit(resource.RLIMIT_STACK, (2**23, 2**23))
