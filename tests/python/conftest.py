@@ -84,9 +84,10 @@ class Server:
         while time.monotonic() < deadline:
             if self.process.poll() is not None:
                 raise ServerExitedError(self.log)
-            if found := re.search(r"listening on (http://127\.0\.0\.1:\d+)\D", self.log):
+            # /health turns before the start is logged, and asking it early would put a 503 among the later lines.
+            if found := re.search(r"ready: .*try: curl (http://127\.0\.0\.1:\d+)/", self.log, re.S):
                 self.url = found[1]
-                with contextlib.suppress(OSError), urllib.request.urlopen(self.url + "/health", timeout=5):
+                with urllib.request.urlopen(self.url + "/health", timeout=REQUEST_TIMEOUT_S):
                     return
             time.sleep(0.05)
         pytest.fail(f"the server was not healthy after {START_TIMEOUT_S} s:\n{self.log}")

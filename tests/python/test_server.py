@@ -6,7 +6,6 @@ import gzip
 import hashlib
 import json
 import re
-import time
 
 import openai
 import pytest
@@ -200,9 +199,6 @@ def test_the_window_can_be_filled_but_not_passed(client):
 
 
 def test_the_default_model_says_that_it_is_noise(server):
-    deadline = time.monotonic() + 30  # these lines come just after the server turns healthy
-    while "curl" not in server.log and time.monotonic() < deadline:
-        time.sleep(0.05)
     assert "output is noise" in server.log
     assert f"curl {server.url}/v1/chat/completions" in server.log
 
