@@ -189,6 +189,7 @@ def test_what_cannot_be_enforced_is_refused_with_its_cause(small, field, source,
         small(**{field: source})
 
 
+@pytest.mark.uninstrumented
 def test_the_largest_inputs_compile(small):
     wide = record([f"key{n}" for n in range(300)], **{f"key{n}": INTEGER for n in range(2000)})
     assert small(schema=wide, text=json.dumps({f"key{n}": n for n in range(299, 2000)}))["allowed"]
@@ -202,6 +203,7 @@ def test_a_grammar_that_takes_too_long_is_refused(real):
         real(regex=".{100}x" * 20)
 
 
+@pytest.mark.uninstrumented
 def test_the_tools_of_a_large_agent(real):
     """Prints the times that docs/structured-output.md gives."""
     names = list(SCHEMAS)

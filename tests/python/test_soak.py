@@ -12,6 +12,7 @@ import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
 from conftest import ROOT
 from eval_mock import checks_of
 from short_memory import OFFLOADED_MODEL, offloading_flags
@@ -77,6 +78,7 @@ def soak_until_steady(sluice, server, device):
     return False
 
 
+@pytest.mark.uninstrumented
 def test_a_soak_leaves_the_server_as_it_was(sluice, serve, synth, device):
     # The larger experts reach every tier on a GPU, but are too slow for one core.
     model = synth(*OFFLOADED_MODEL, "--drafters", "dspark") if device == "cuda" else ROOT / "models/pocket"
@@ -94,5 +96,5 @@ def test_a_soak_leaves_the_server_as_it_was(sluice, serve, synth, device):
         assert server.metric("sluice:expert_misses_total") > 0
     assert server.process.returncode == 0
     assert "connection lost" in server.log
-    assert not re.findall(r".*(?: 5\d\d [\d.]+ s|error: ).*", server.log.split("ready: ")[1])
+    assert not re.findall(r".*(?: 5\d\d [\d.]+ s|error: ).*", server.log)
     assert is_steady, "memory or threads grew in every round"
