@@ -13,6 +13,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
+
 from conftest import ROOT
 from eval_mock import checks_of
 from short_memory import OFFLOADED_MODEL, offloading_flags
