@@ -24,8 +24,9 @@ Roster::Roster(PrefixCache& cache, int slots, std::function<void()> abandon_pass
 void Roster::add(Sequence sequence) { enter(std::move(sequence), false); }
 
 void Roster::add_preparation(Sequence sequence) {
-  if (preparations_.size() == kMostPreparations) preparations_.pop_front();
   preparations_.push_back(std::move(sequence));
+  // One that has yielded may have come back to a full queue.
+  while (preparations_.size() > kMostPreparations) preparations_.pop_front();
 }
 
 Roster::Position Roster::enter(Sequence sequence, bool is_preparation) {

@@ -132,6 +132,24 @@ TEST_P(Caching, AReplyIsCachedOnlyOnceItHasBeenPreparedAndThatYields) {
   EXPECT_EQ(counters().prompt_passes, passes);
 }
 
+TEST_P(Caching, OnlyTheNewestPreparationsWaitThoughOneHasYielded) {
+  constexpr int kKept = 32;
+  int prepared = 0;
+  const auto prepare_more = [&](int count) {
+    while (count-- > 0) prepare(random_tokens(kBlockTokens, ++prepared));
+  };
+  start(640, 2, 10);
+  prepare_more(1);
+  scheduler_->take_turn();
+  prepare_more(kKept);
+  const Transcript& arrival = add(request(20, 3, 0));
+  run_until([&] { return !arrival.reply.empty(); });
+  ASSERT_EQ(counters().abandoned_passes, 1);
+  prepare_more(4);
+  drain();
+  EXPECT_EQ(counters().prompt_rows, 20 + kKept * kBlockTokens);
+}
+
 TEST_P(Caching, ManyChoicesComputeTheirPromptOnceInOnePass) {
   std::vector<GenerationRequest> choices(40, request(515, 3, 1));
   for (size_t index = 0; index < choices.size(); ++index) choices[index].sampling.seed = index;

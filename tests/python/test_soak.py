@@ -1,8 +1,8 @@
 """A server under mixed traffic, with drafts and offloaded experts.
 
 The traffic comes in rounds. Memory and threads grow in the first, as buffers are touched, pools fill and a GPU records
-its graphs. A leak would go on in every round, so the test ends with the first round that adds nothing, after the
-fewest that SLUICE_SOAK_ROUNDS asks for.
+its graphs. A leak would go on, so the test ends with the first stretch that adds nothing, after the fewest rounds that
+SLUICE_SOAK_ROUNDS asks for. A stretch is a quarter of those, so a longer soak shows a slower leak.
 """
 
 import json
@@ -68,12 +68,14 @@ def soak(sluice, server, seconds, seed):
 
 def soak_until_steady(sluice, server, device):
     fewest = int(os.environ.get("SLUICE_SOAK_ROUNDS", FEWEST_ROUNDS[device]))
-    memory = threads = 0
+    stretch = max(1, fewest // 4)
+    readings = [(0, 0)] * stretch
     for number in range(1, fewest + MOST_MORE_ROUNDS[device] + 1):
-        earlier_memory, earlier_threads = memory, threads
         summary = soak(sluice, server, ROUND_SECONDS[device], seed=1000 * number)
         memory, threads = status_field(server, "RssAnon"), status_field(server, "Threads")
         print(f"round {number}: {summary}; {memory} KiB, {threads} threads")
+        earlier_memory, earlier_threads = readings[-stretch]
+        readings.append((memory, threads))
         if number >= fewest and memory <= earlier_memory + NOISE_KIB and threads <= earlier_threads:
             return True
     return False
@@ -98,4 +100,4 @@ def test_a_soak_leaves_the_server_as_it_was(sluice, serve, synth, device):
     assert server.process.returncode == 0
     assert "connection lost" in server.log
     assert not re.findall(r".*(?: 5\d\d [\d.]+ s|error: ).*", server.log)
-    assert is_steady, "memory or threads grew in every round"
+    assert is_steady, "memory or threads kept growing"
