@@ -1,5 +1,5 @@
 // Times each operation at the release's widths, on random values.
-// Usage: ops_bench cpu|cuda|cuda-portable [TEXT]   runs the cases whose names hold TEXT
+// Usage: ops_bench DEVICE[-portable] [TEXT]   runs the cases whose names hold TEXT
 
 #include <fmt/format.h>
 
@@ -30,7 +30,7 @@ constexpr int kMostDecodeRows = 32;
 constexpr int kMaxBlocks = 1024;
 constexpr HeadLayout kHeads{kKvHeads, true};
 constexpr Swiglu kSwiglu{1.702F, 7};
-constexpr uint64_t kPoolBytes = 5 * kGiB;
+constexpr uint64_t kPoolBytes = 4000 * kMiB;  // a layer's experts, and no more than Vulkan allocates at once
 constexpr uint64_t kPagePoolBytes = 1152 * kMiB;
 
 struct Cost {
@@ -341,8 +341,7 @@ class OpsBench {
 int main(int argc, char** argv) {
   try {
     const std::string device = argc > 1 ? argv[1] : "";
-    if (argc > 3 || (device != "cpu" && device != "cuda" && device != "cuda-portable"))
-      throw std::invalid_argument("usage: ops_bench cpu|cuda|cuda-portable [TEXT]");
+    if (argc < 2 || argc > 3) throw std::invalid_argument("usage: ops_bench DEVICE[-portable] [TEXT]");
     auto backend = sluice::ops::open_backend(
         device.substr(0, device.find('-')),
         {.threads = sluice::platform::usable_cores(), .portable_kernels = device.ends_with("portable")});

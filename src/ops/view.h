@@ -41,4 +41,14 @@ struct View {
   }
 };
 
+// Apart as wholes, or as different columns of one array.
+inline bool are_apart(const View<const std::byte>& a, const View<const std::byte>& b) {
+  const auto extent = [](const auto& region) { return intptr_t{region.rows - 1} * region.stride + region.width; };
+  const intptr_t distance = reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data);
+  if (distance >= extent(a) || -distance >= extent(b)) return true;
+  if (a.stride != b.stride) return false;
+  const intptr_t column = (distance % a.stride + a.stride) % a.stride;
+  return column >= a.width && column + b.width <= a.stride;
+}
+
 }  // namespace sluice::ops

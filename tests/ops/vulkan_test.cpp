@@ -29,7 +29,8 @@ TEST_P(Vulkan, TheHostReachesUnifiedMemoryWithoutTheGpu) {
 
 TEST_P(Vulkan, CostlyWorkIsSubmittedInPiecesInGraphsToo) {
   const auto work = [&] {
-    for (int command = 0; command < 10; ++command) stream().record(0.4 * kSubmissionCost, [](vk::CommandBuffer) {});
+    for (int command = 0; command < 10; ++command)
+      stream().dispatch(0.4 * kSubmissionCost, std::nullopt, [](vk::CommandBuffer) {});
   };
   for (const device::Graph& run : {device::Graph(work), device().capture(work)}) {
     const uint64_t before = stream().submissions();
@@ -37,6 +38,16 @@ TEST_P(Vulkan, CostlyWorkIsSubmittedInPiecesInGraphsToo) {
     device().synchronize();
     EXPECT_EQ(stream().submissions() - before, 5);
   }
+}
+
+TEST(VulkanFootprint, OnlyWritesConflict) {
+  std::array<std::byte, 64> memory{};
+  const Footprint::Region all{memory.data(), 4, 16};
+  const Footprint first({all.columns(0, 4)}, {all.columns(4, 4)});
+  EXPECT_FALSE(first.conflicts_with({{all.columns(0, 4)}, {all.columns(8, 8)}}));
+  EXPECT_TRUE(first.conflicts_with({{all.columns(7, 1)}, {}}));
+  EXPECT_TRUE(first.conflicts_with({{}, {all.columns(7, 1)}}));
+  EXPECT_TRUE(first.conflicts_with({{}, {all.slice(3, 1).columns(0, 1)}}));
 }
 
 TEST_P(Vulkan, BadMemoryIsRefusedByName) {

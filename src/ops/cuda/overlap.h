@@ -57,16 +57,6 @@ class OverlapTracker {
  private:
   using Region = View<const std::byte>;
 
-  // Apart as wholes, or as different columns of one array.
-  static bool are_apart(const Region& a, const Region& b) {
-    const auto extent = [](const Region& region) { return intptr_t{region.rows - 1} * region.stride + region.width; };
-    const intptr_t distance = reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data);
-    if (distance >= extent(a) || -distance >= extent(b)) return true;
-    if (a.stride != b.stride) return false;
-    const intptr_t column = (distance % a.stride + a.stride) % a.stride;
-    return column >= a.width && column + b.width <= a.stride;
-  }
-
   static Region picks_of(const ExpertMlpArgs& args) {
     return View<const int32_t>{args.picks, args.rows, args.picks_per_row}.bytes();
   }

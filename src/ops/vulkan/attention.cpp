@@ -11,8 +11,8 @@ static_assert(shader::kBf16Cache == static_cast<int>(CacheFormat::kBf16) &&
               shader::kFp8Cache == static_cast<int>(CacheFormat::kFp8) &&
               shader::kNvfp4Cache == static_cast<int>(CacheFormat::kNvfp4));
 
-// A decode row's blocks are divided among this many workgroups, which is what fills a GPU with few rows.
-constexpr int kDecodeSplits = kMaxKeptBlocks;
+// A decode row's tokens are divided among this many workgroups, which is what fills a GPU with few rows.
+constexpr int kDecodeSplits = shader::kMostSplits;
 constexpr int kDraftSplits = 8;
 // More rows than these go in waves, which bounds the scratch.
 constexpr int kDecodeWaveRows = 32;
@@ -131,7 +131,12 @@ void attention(Context& context, const AttentionArgs& args) {
   if (args.rows.kind == RowKind::kPrefill) {
     int blocks = 0;
     for (const RowRun& run : args.rows.runs) blocks = std::max(blocks, blocks_up_to_end(run));
-    return attend(context, args.cache, arguments, args.rows.count, sparse ? args.kept_blocks : blocks);
+    if (sparse) blocks = args.kept_blocks;
+    const std::optional<MatrixSizes>& sizes = context.matrices;
+    if (!sizes) return attend(context, args.cache, arguments, args.rows.count, blocks);
+    const Kernel kernel = matrix_kernel("matrix_attention", static_cast<int>(args.cache.format), *sizes,
+                                        shader::kAttentionThreads / sizes->subgroup_size);
+    return context.launch(kernel, {int64_t{args.rows.count} * args.cache.kv_heads, kBlockCost * blocks}, arguments);
   }
   arguments.splits = kDecodeSplits;
   for (; arguments.first_row < args.rows.count; arguments.first_row += kDecodeWaveRows) {

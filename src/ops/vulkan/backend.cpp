@@ -45,8 +45,9 @@ class VulkanBackend final : public Backend {
   }
 
   void add_norm(const AddNormArgs& args) override {
+    const int own_quads = ceil_div(args.residual.width, 4 * shader::kWorkgroupSize);
     context_.launch(
-        {"add_norm"}, {args.residual.rows},
+        {"add_norm", {own_quads, args.pick_weights.width, args.delta.data != nullptr}}, {args.residual.rows},
         shader::AddNormArguments{strided(args.residual), strided(args.delta), strided(args.pick_outputs),
                                  strided(args.pick_weights), strided(args.normed), args.weight, args.epsilon});
   }
@@ -54,7 +55,8 @@ class VulkanBackend final : public Backend {
   void route(const RouteArgs& args) override {
     context_.launch({"route"}, {args.picks.rows},
                     shader::RouteArguments{strided(args.logit_terms), strided(args.picks), strided(args.pick_weights),
-                                           args.bias, args.experts, args.scale, args.first_own, args.own_experts});
+                                           args.bias, args.experts, args.scale, args.first_own, args.own_experts},
+                    Footprint{{args.logit_terms.bytes()}, {args.picks.bytes(), args.pick_weights.bytes()}});
   }
 
   void add_parts(const AddPartsArgs& args) override {
@@ -82,11 +84,17 @@ class VulkanBackend final : public Backend {
                     shader::ReadMemoryArguments{memory.data(), scratch_.data(), kPieceBytes / 16});
   }
 
-  // Of fp32 multiply-adds, so with cooperative matrices a prompt can outrun the limit that the benchmarks work out.
   double multiply_registers() override {
     constexpr int kRounds = 2048;
-    const Work work{gpu_.traits().is_software() ? 16 : 4096, 16.0 * kRounds * shader::kWorkgroupSize};
-    context_.launch({"multiply_registers"}, work, shader::MultiplyRegistersArguments{scratch_.data(), kRounds});
+    Kernel kernel{"multiply_registers"};
+    Work work{gpu_.traits().is_software() ? 16 : 4096, 16.0 * kRounds * shader::kWorkgroupSize};
+    if (const std::optional<MatrixSizes>& sizes = context_.matrices) {
+      constexpr int kSubgroups = shader::kMatrixGemmSubgroups;
+      kernel = matrix_kernel("matrix_registers", 0, *sizes, kSubgroups);
+      work.cost =
+          1.0 * kRounds * shader::kIndependentProducts * kSubgroups * sizes->rows * sizes->columns * sizes->depth;
+    }
+    context_.launch(kernel, work, shader::MultiplyRegistersArguments{scratch_.data(), kRounds});
     return 2 * work.cost * static_cast<double>(work.workgroups);
   }
 

@@ -46,7 +46,7 @@ vk::Instance create_instance() {
   return instance;
 }
 
-// The largest that matrix_gemm can use. Its subgroups' size is fixed, which takes Vulkan 1.3.
+// The largest that the shaders can use. Their subgroups' size is fixed, which takes Vulkan 1.3.
 std::optional<MatrixSizes> find_matrices(vk::PhysicalDevice handle, uint32_t subgroup_size) {
   const auto features =
       handle.getFeatures2<vk::PhysicalDeviceFeatures2, vk::PhysicalDeviceVulkan12Features,
@@ -63,7 +63,8 @@ std::optional<MatrixSizes> find_matrices(vk::PhysicalDevice handle, uint32_t sub
     using enum vk::ComponentTypeKHR;
     const std::array sizes{offer.MSize, offer.NSize, offer.KSize};
     const MatrixSizes found{static_cast<int>(offer.MSize), static_cast<int>(offer.NSize), static_cast<int>(offer.KSize),
-                            static_cast<int>(subgroup_size)};
+                            static_cast<int>(subgroup_size),
+                            static_cast<int>(handle.getProperties().limits.maxComputeSharedMemorySize)};
     const auto volume = [](const MatrixSizes& of) { return of.rows * of.columns * of.depth; };
     if (offer.scope == vk::ScopeKHR::eSubgroup && offer.AType == eFloat16 && offer.BType == eFloat16 &&
         offer.CType == eFloat32 && offer.ResultType == eFloat32 &&

@@ -7,8 +7,8 @@
 // build compiles and embeds, and launch.h starts them.
 //
 // The baseline shaders use no subgroup operations, no fp64, no 16-bit arithmetic and at most 32 KiB of shared memory,
-// so they run on Metal and at any subgroup size. Where the GPU has cooperative matrices, one more shader takes over
-// prefill's matmuls. No kernel waits on the host.
+// so they run on Metal and at any subgroup size. Where the GPU has cooperative matrices, shaders that use them take
+// over prefill's matmuls and attention. No kernel waits on the host.
 
 #include <mutex>
 #include <optional>
@@ -25,6 +25,7 @@ struct MatrixSizes {
   int columns = 0;
   int depth = 0;
   int subgroup_size = 0;
+  int shared_bytes = 0;  // that a workgroup has for them
 };
 
 struct GpuTraits {

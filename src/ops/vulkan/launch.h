@@ -56,15 +56,23 @@ struct Work {
   double cost = 1 << 18;  // about that of a row's few passes through memory
 };
 
+// With the constants of shaders/common/matrices.glsl.
+inline Kernel matrix_kernel(std::string_view name, int format, const MatrixSizes& sizes, int subgroups) {
+  return {name,
+          {format, sizes.rows, sizes.columns, subgroups * sizes.subgroup_size, sizes.depth, subgroups},
+          sizes.subgroup_size};
+}
+
 // What the operations share.
 class Context {
  public:
   Context(Gpu& gpu, bool matrices, bool graphs);
 
   template <typename Arguments>
-  void launch(const Kernel& kernel, const Work& work, const Arguments& arguments) {
+  void launch(const Kernel& kernel, const Work& work, const Arguments& arguments,
+              const std::optional<Footprint>& footprint = std::nullopt) {
     static_assert(sizeof(Arguments) + sizeof(uint64_t) <= kArgumentBytes && alignof(Arguments) == sizeof(uint64_t));
-    launch_bytes(kernel, work, std::as_bytes(std::span(&arguments, 1)));
+    launch_bytes(kernel, work, std::as_bytes(std::span(&arguments, 1)), footprint);
   }
 
   // A copy on the GPU of values that are too many to be arguments, and that come again and again.
@@ -76,8 +84,10 @@ class Context {
   std::span<std::byte> scratch;  // operations run one at a time, so they share it
 
  private:
-  void launch_bytes(const Kernel& kernel, const Work& work, std::span<const std::byte> arguments);
+  void launch_bytes(const Kernel& kernel, const Work& work, std::span<const std::byte> arguments,
+                    const std::optional<Footprint>& footprint);
 
+  double speed_;  // as a multiple of the slowest GPU's
   std::map<std::vector<float>, device::DeviceArray<float>> constants_;
 };
 

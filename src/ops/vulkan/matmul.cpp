@@ -13,6 +13,7 @@ static_assert(shader::kBf16Output == static_cast<int>(LinearOutput::kBf16) &&
               shader::kSwigluOutput == static_cast<int>(LinearOutput::kSwiglu));
 
 constexpr int kIntegerGemvThreads = 8 * kExpertAccumulators;
+constexpr int kSharedBytesForTwoGroups = 44 * 1024;  // of columns, in a step of matrix_gemm
 
 int shader_format(WeightFormat format) {
   switch (format) {
@@ -36,6 +37,8 @@ struct MatmulArrays {
       : picks(int64_t{std::max(limits.prefill_rows, limits.decode_rows)} * limits.picks_per_row),
         rotated(allocator, most_rotated_counts(limits)),
         exponents(allocator.take<int32_t>(std::max(picks, limits.prefill_inputs / kWidthMultiple))),
+        halves(allocator.take<uint16_t>(std::max(
+            {int64_t{limits.prefill_rows} * limits.widest_input, picks * limits.expert_width, limits.prefill_inputs}))),
         batches(allocator.take<int32_t>(2 * picks)),
         sorted_picks(allocator.take<int32_t>(picks)),
         inner(allocator.take<Bf16>(picks * limits.expert_width)) {}
@@ -43,6 +46,7 @@ struct MatmulArrays {
   int64_t picks;
   RotatedArrays rotated;
   int32_t* exponents;  // of an input's rows
+  uint16_t* halves;    // those rows, for matrix_gemm
   int32_t* batches;    // the first of each in sorted_picks, and its rows
   int32_t* sorted_picks;
   Bf16* inner;
@@ -113,32 +117,45 @@ class Multiplier {
     return batches;
   }
 
+  // It lets the shared expert run beside the router, and the routed experts beside the shared one.
+  std::optional<Footprint> footprint_of(const LinearArgs& args) const {
+    if (experts_ == nullptr) return Footprint({args.input.bytes()}, {output_as_bytes(args)});
+    const View<const int32_t> picks{experts_->picks, experts_->rows, experts_->picks_per_row};
+    return Footprint({args.input.bytes(), picks.bytes()}, {output_as_bytes(args)});
+  }
+
   void multiply_tiles(const LinearArgs& args, shader::MatrixSource source) {
     const MatrixShape& shape = args.weights.shape;
     const int format = shader_format(shape.format);
     Kernel kernel{"gemm", {format}};
     int batch_rows = shader::kGemmRows;
     int strips = shader::kGemmStrips;
+    shader::Strided inputs = shader::strided(args.input);
+    std::optional<Footprint> footprint;
     if (args.kind == RowKind::kDecode) {
       const bool integers = experts_ != nullptr && experts_->shape.is_nvfp4();
       batch_rows = (experts_ == nullptr ? args.out.rows : experts_->rows) == 1 ? 1 : shader::kGemvRows;
-      strips = 1;
-      kernel = {"gemv", {format, batch_rows, integers, integers ? kIntegerGemvThreads : shader::kWorkgroupSize}};
+      // The integers' inputs cost as much to round as a strip does to multiply.
+      strips = integers ? shader::kMostGemvStrips : 1;
+      kernel = {"gemv",
+                {format, batch_rows, integers, integers ? kIntegerGemvThreads : shader::kWorkgroupSize, strips}};
+      footprint = footprint_of(args);
     } else if (const auto& sizes = context_.matrices; sizes && shape.format != WeightFormat::kBf16) {
       batch_rows = shader::kMatrixGemmRows;
-      const int threads = shader::kMatrixGemmSubgroups * sizes->subgroup_size;
-      kernel = {"matrix_gemm", {format, sizes->rows, sizes->columns, threads, sizes->depth}, sizes->subgroup_size};
+      kernel = matrix_kernel("matrix_gemm", format, *sizes, shader::kMatrixGemmSubgroups);
+      kernel.constants[6] = sizes->shared_bytes >= kSharedBytesForTwoGroups ? 2 : 1;
       if (!is_rotated(shape.format)) {
-        context_.launch({"row_exponents"}, {args.input.rows},
-                        shader::RowExponentsArguments{shader::strided(args.input), arrays_.exponents});
+        inputs = shader::strided(arrays_.halves, shape.columns, shape.columns);
+        context_.launch({"rows_to_fp16"}, {args.input.rows},
+                        shader::RowsToFp16Arguments{shader::strided(args.input), inputs, arrays_.exponents});
       }
     }
     const int batches = make_batches(source, args.out.rows, batch_rows);
     const double weights = static_cast<double>(strips) * kStripRows * shape.columns;
-    context_.launch(
-        kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
-        shader::MatmulArguments{source, shader::strided(args.input), outputs_of(args), activation_of(args),
-                                arrays_.exponents, args.out.rows, batches, shape.strips(), shape.trellis_bits()});
+    context_.launch(kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
+                    shader::MatmulArguments{source, inputs, outputs_of(args), activation_of(args), arrays_.exponents,
+                                            args.out.rows, batches, shape.strips(), shape.trellis_bits()},
+                    footprint);
   }
 
   Context& context_;

@@ -14,7 +14,7 @@ inline constexpr uint32_t kArgumentBytes = 256;
 
 struct Kernel {
   std::string_view shader;         // a name of shader_code.h
-  std::array<int, 5> constants{};  // by their constant_id
+  std::array<int, 7> constants{};  // by their constant_id
   int subgroup_size = 0;           // if it needs one
 
   auto operator<=>(const Kernel&) const = default;

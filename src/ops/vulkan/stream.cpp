@@ -1,5 +1,6 @@
 #include "ops/vulkan/stream.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/fail.h"
@@ -86,21 +87,39 @@ class StreamEvent final : public device::Event {
   Point point_;
 };
 
-// Makes the writes of all earlier commands, in earlier submissions too, visible to later ones or to the host.
-void add_barrier(vk::CommandBuffer commands, const HardwareQueue& queue, bool for_host) {
+vk::PipelineStageFlags every_stage(const HardwareQueue& queue) {
+  using enum vk::PipelineStageFlagBits;
+  return queue.computes ? eTransfer | eComputeShader : eTransfer;
+}
+
+// Barriers form a chain, so each need name only the stages on its two sides.
+void add_barrier(vk::CommandBuffer commands, vk::PipelineStageFlags before, vk::PipelineStageFlags after) {
   using enum vk::AccessFlagBits;
-  vk::PipelineStageFlags stages = vk::PipelineStageFlagBits::eTransfer;
-  vk::MemoryBarrier barrier{.srcAccessMask = eTransferWrite, .dstAccessMask = eTransferRead | eTransferWrite};
-  if (queue.computes) {
-    stages |= vk::PipelineStageFlagBits::eComputeShader;
-    barrier.srcAccessMask |= eShaderWrite;
-    barrier.dstAccessMask |= eShaderRead | eShaderWrite;
-  }
-  if (for_host) barrier.dstAccessMask = eHostRead;
-  commands.pipelineBarrier(stages, for_host ? vk::PipelineStageFlagBits::eHost : stages, {}, barrier, {}, {});
+  using Stage = vk::PipelineStageFlagBits;
+  vk::MemoryBarrier barrier;
+  if (before & Stage::eTransfer) barrier.srcAccessMask |= eTransferWrite;
+  if (before & Stage::eComputeShader) barrier.srcAccessMask |= eShaderWrite;
+  if (after & Stage::eTransfer) barrier.dstAccessMask |= eTransferRead | eTransferWrite;
+  if (after & Stage::eComputeShader) barrier.dstAccessMask |= eShaderRead | eShaderWrite;
+  if (after & Stage::eHost) barrier.dstAccessMask |= eHostRead;
+  commands.pipelineBarrier(before, after, {}, barrier, {}, {});
 }
 
 }  // namespace
+
+bool Footprint::conflicts_with(const Footprint& other) const {
+  const auto meet = [](std::span<const Region> some, std::span<const Region> others) {
+    return std::ranges::any_of(some, [&](const Region& one) {
+      return std::ranges::any_of(others, [&](const Region& another) { return !are_apart(one, another); });
+    });
+  };
+  return meet(writes_, other.writes_) || meet(writes_, other.reads_) || meet(reads_, other.writes_);
+}
+
+void Footprint::add(const Footprint& other) {
+  reads_.insert(reads_.end(), other.reads_.begin(), other.reads_.end());
+  writes_.insert(writes_.end(), other.writes_.begin(), other.writes_.end());
+}
 
 std::unique_ptr<device::Event> create_stream_event() { return std::make_unique<StreamEvent>(); }
 
@@ -116,7 +135,8 @@ Stream::~Stream() {
   open_streams().all.erase(this);
 }
 
-void Stream::record(double cost, const std::function<void(vk::CommandBuffer)>& command) {
+void Stream::record(vk::PipelineStageFlags stage, double cost, const std::optional<Footprint>& footprint,
+                    const Command& command) {
   const std::scoped_lock lock(mutex_);
   Recording& recording = capture_ ? capture_->recording : recording_;
   if (recording.cost + cost > kSubmissionCost) capture_ ? finish_captured() : flush();
@@ -129,17 +149,28 @@ void Stream::record(double cost, const std::function<void(vk::CommandBuffer)>& c
     }
     using enum vk::CommandBufferUsageFlagBits;
     check(recording.commands.begin({.flags = capture_ ? eSimultaneousUse : eOneTimeSubmit}), "record commands");
+    recording.last_stage = every_stage(queue_);
   }
-  add_barrier(recording.commands, queue_, /*for_host=*/false);
+  if (footprint && recording.running && !recording.running->conflicts_with(*footprint)) {
+    recording.running->add(*footprint);
+  } else {
+    add_barrier(recording.commands, std::exchange(recording.last_stage, stage), stage);
+    recording.running = footprint;
+  }
   command(recording.commands);
   recording.cost += cost;
   if (++recording.count >= kCommandsPerSubmission && !capture_) flush();
 }
 
+void Stream::dispatch(double cost, const std::optional<Footprint>& footprint, const Command& command) {
+  record(vk::PipelineStageFlagBits::eComputeShader, cost, footprint, command);
+}
+
 void Stream::copy(const Place& to, const Place& from, uint64_t bytes) {
-  record(kCostOfByte * static_cast<double>(bytes), [&](vk::CommandBuffer commands) {
-    commands.copyBuffer(from.buffer, to.buffer, vk::BufferCopy{from.offset, to.offset, bytes});
-  });
+  record(vk::PipelineStageFlagBits::eTransfer, kCostOfByte * static_cast<double>(bytes), std::nullopt,
+         [&](vk::CommandBuffer commands) {
+           commands.copyBuffer(from.buffer, to.buffer, vk::BufferCopy{from.offset, to.offset, bytes});
+         });
 }
 
 void Stream::start() {
@@ -199,7 +230,7 @@ void Stream::drain_all() noexcept {
 }
 
 void Stream::finish(vk::CommandBuffer commands) const {
-  add_barrier(commands, queue_, /*for_host=*/true);
+  add_barrier(commands, every_stage(queue_), vk::PipelineStageFlagBits::eHost);
   check(commands.end(), "record commands");
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "device/device.h"
+#include "ops/view.h"
 #include "ops/vulkan/gpu.h"
 #include "ops/vulkan/memory.h"
 
@@ -14,22 +15,41 @@ namespace sluice::ops::vulkan {
 inline constexpr double kSubmissionCost = 0x1p35;
 inline constexpr double kCostOfByte = 8;
 
+// The memory that a dispatch reads and writes, apart from what only a copy could have written, such as weights.
+class Footprint {
+ public:
+  using Region = View<const std::byte>;
+
+  Footprint(std::initializer_list<Region> reads, std::initializer_list<Region> writes)
+      : reads_(reads), writes_(writes) {}
+
+  bool conflicts_with(const Footprint& other) const;
+  void add(const Footprint& other);
+
+ private:
+  std::vector<Region> reads_;
+  std::vector<Region> writes_;
+};
+
 class Timeline;
 class CommandPool;
 
 std::unique_ptr<device::Event> create_stream_event();
 
 // Commands that run in order, as in a CUDA stream. They are recorded into a command buffer with a barrier between each
-// two, which is submitted when it is full or is waited for. Several streams may share a hardware queue.
+// two that may conflict. It is submitted when it is full or is waited for. Several streams may share a hardware queue.
 class Stream {
  public:
+  using Command = std::function<void(vk::CommandBuffer)>;
+
   explicit Stream(HardwareQueue& queue);
   ~Stream();
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
   // `cost` is in the units of kSubmissionCost, and should be no more than that.
-  void record(double cost, const std::function<void(vk::CommandBuffer)>& command);
+  // Without a footprint, a dispatch conflicts with every other.
+  void dispatch(double cost, const std::optional<Footprint>& footprint, const Command& command);
   // Both places have buffers.
   void copy(const Place& to, const Place& from, uint64_t bytes);
   // Submits what has been recorded.
@@ -52,6 +72,8 @@ class Stream {
     vk::CommandBuffer commands;  // null until the first
     int count = 0;
     double cost = 0;
+    vk::PipelineStageFlags last_stage;
+    std::optional<Footprint> running;  // of all the commands since the last barrier
   };
 
   // What a submission needs until it has run.
@@ -67,6 +89,8 @@ class Stream {
     Recording recording;
   };
 
+  void record(vk::PipelineStageFlags stage, double cost, const std::optional<Footprint>& footprint,
+              const Command& command);
   void finish(vk::CommandBuffer commands) const;
   void finish_captured();
   void flush();

@@ -8,45 +8,45 @@
 #include "attention/splits.glsl"
 
 const int kWidth = kHeadWidth;
-#include "attention/softmax.glsl"
+#include "attention/attend.glsl"
 
 void main() {
   const int split = workgroup() % args.splits;
   const int kv_head = workgroup() / args.splits % args.cache.kv_heads;
   const int row = args.first_row + workgroup() / args.splits / args.cache.kv_heads;
   const Reach reach = reach_of(row, kv_head);
-  const int first = split * reach.blocks_per_split;
-  if (first >= reach.blocks) return;
+  const int sequence = sequence_of(row);
+  const int first = split * reach.stages_per_split;
 
   const int first_head = kv_head * args.group;
-  for (int i = thread(); i < kQueries * kQuads; i += kBlockTokens) {
-    const bool exists = i / kQuads < args.group;
+  [[unroll]] for (int round = 0; round < kQueries * kQuads / kThreads; ++round) {
+    const int i = round * kThreads + thread();
+    const int query = min(i / kQuads, args.group - 1);
     query_quads[i % kQuads][i / kQuads] =
-        exists ? load_bf16_quad(row_of(args.queries, row), first_head * kQuads + i) : vec4(0);
+        load_bf16_quad(row_of(args.queries, row), (first_head + query) * kQuads + i % kQuads);
   }
 
-  Softmax softmax = empty_softmax();
-  for (int nth = first; nth < min(first + reach.blocks_per_split, reach.blocks); ++nth) {
-    const int block =
-        reach.selection == kNull ? reach.first_position / kBlockTokens + nth : load_int(reach.selection, nth);
+  for (int nth = first; nth < min(first + reach.stages_per_split, reach.stages); ++nth) {
+    const int block = block_in(reach, nth);
     const int start = block * kBlockTokens;
-    attend_block(softmax, plane_at(sequence_of(row), block, kv_head),
-                 plane_at(sequence_of(row), block, args.cache.kv_heads + kv_head), max(reach.first_position - start, 0),
-                 min(reach.end_position - start, kBlockTokens), kScoreScale);
+    const Stage stage = stage_of(nth % kStagesPerBlock, reach.first_position - start, reach.end_position - start);
+    if (block < 0 || stage.first >= stage.end) continue;
+    attend_stage(plane_at(sequence, block, kv_head), plane_at(sequence, block, args.cache.kv_heads + kv_head), stage,
+                 kScoreScale);
   }
-  add_totals(softmax);
+  add_totals();
 
   [[unroll]] for (int i = 0; i < 4; ++i) {
     if (own_query(i) >= args.group) continue;
     const int head = first_head + own_query(i);
     if (args.splits == 1) {
-      store_bf16_quad(row_of(args.outputs, row), head * kQuads + own_quad(),
-                      softmax.sums[i] / query_values[own_query(i)]);
+      store_bf16_quad(row_of(args.outputs, row), head * kQuads + own_quad(i),
+                      value_sums[i] / query_values[own_query(i)]);
     } else {
-      store_chunk(partial_at(row, head, split), own_quad(), floatBitsToUint(softmax.sums[i]));
+      store_chunk(partial_at(row, head, split), own_quad(i), floatBitsToUint(value_sums[i]));
     }
   }
   if (args.splits == 1 || thread() >= args.group) return;
   store_pair(partial_at(row, first_head + thread(), split), kHeadWidth / 2,
-             floatBitsToUint(vec2(softmax.largest, query_values[thread()])));
+             floatBitsToUint(vec2(largest_so_far, query_values[thread()])));
 }

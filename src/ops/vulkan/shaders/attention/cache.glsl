@@ -15,16 +15,31 @@ Address plane_at(int sequence, int block, int index) {
 
 int scale_offset(int token, int column) { return kBlockTokens * kCodeBytes + token * kScaleBytes + column / 16; }
 
-vec4 load_plane_quad(Address plane, int token, int quad) {
-  const int index = token * (kHeadWidth / 4) + quad;
-  if (kCacheFormat == kBf16Cache) return load_bf16_quad(plane, index);
+// Of floats that bf16 holds exactly.
+uvec2 upper_halves(vec4 four) {
+  const uvec4 bits = floatBitsToUint(four);
+  return bits.xz >> 16 | (bits.yw & 0xFFFF0000u);
+}
+
+uvec2 from_fp8_cache(uint codes) {
+  const bvec4 is_nan = equal((uvec4(codes) >> uvec4(0, 8, 16, 24)) & 0x7Fu, uvec4(0x7F));
+  return upper_halves(mix(from_e4m3s(codes) * kE4m3Factor, vec4(kNan), is_nan));
+}
+
+uvec2 from_nvfp4_cache(uint nibbles, float scale) {
+  const uint spread = (nibbles & 0xFFu) | (nibbles & 0xFF00u) << 8;
+  return upper_halves(vec4(from_e2m1s(spread, 0), from_e2m1s(spread, 1)).xzyw * scale);
+}
+
+// Eight columns as bf16, which holds every format's values exactly.
+uvec4 load_plane_chunk(Address plane, int token, int chunk) {
+  const int index = token * (kHeadWidth / 8) + chunk;
+  if (kCacheFormat == kBf16Cache) return load_chunk(plane, index);
   if (kCacheFormat == kFp8Cache) {
-    const uint codes = load_word(plane, index);
-    const bvec4 is_nan = equal((uvec4(codes) >> uvec4(0, 8, 16, 24)) & 0x7Fu, uvec4(0x7F));
-    return mix(from_e4m3s(codes) * kE4m3Factor, vec4(kNan), is_nan);
+    const uvec2 codes = load_pair(plane, index);
+    return uvec4(from_fp8_cache(codes.x), from_fp8_cache(codes.y));
   }
-  const uint nibbles = load_short(plane, index);
-  const uint spread = (nibbles & 0xFFu) | (nibbles >> 8) << 16;
-  const float scale = from_e4m3(load_byte(plane, scale_offset(token, 4 * quad))) * kE2m1Factor;
-  return vec4(from_low_e2m1s(spread), from_low_e2m1s(spread >> 4)).xzyw * scale;
+  const uint nibbles = load_word(plane, index);
+  const float scale = from_e4m3(load_byte(plane, scale_offset(token, 8 * chunk))) * kE2m1Factor;
+  return uvec4(from_nvfp4_cache(nibbles, scale), from_nvfp4_cache(nibbles >> 16, scale));
 }

@@ -19,7 +19,8 @@ uint64_t key_at(int block) {
 void main() {
   const int query = args.first_query + workgroup();
   own_block = position_of(query / args.cache.kv_heads) / kBlockTokens;
-  const int count = find_best_keys(own_block + 1, args.kept);
+  find_best_keys(own_block + 1, 1ul, args.kept);
+  const int count = min(own_block + 1, args.kept);
   if (thread() >= args.kept) return;
   int block = -1;
   int place = thread();

@@ -12,19 +12,23 @@ void main() {
   const int heads = args.cache.kv_heads * args.group;
   const int head = workgroup() % heads;
   const int row = args.first_row + workgroup() / heads;
-  const Reach reach = reach_of(row, head / args.group);
-  const int splits = ceil_div(reach.blocks, reach.blocks_per_split);
 
+  // The loads are made together, and those past the last split are then left out. An empty split has no weight.
+  float sums[kMostSplits];
+  vec2 largests_and_totals[kMostSplits];
   float largest = -kInfinity;
-  for (int split = 0; split < splits; ++split)
-    largest = max(largest, load_float(partial_at(row, head, split), kHeadWidth));
-  precise float sum = 0.0;
-  precise float total = 0.0;
-  for (int split = 0; split < splits; ++split) {
-    const Address partial = partial_at(row, head, split);
-    const float weight = exp((load_float(partial, kHeadWidth) - largest) * kScoreScale);
-    sum += weight * load_float(partial, thread());
-    total += weight * load_float(partial, kHeadWidth + 1);
+  [[unroll]] for (int split = 0; split < kMostSplits; ++split) {
+    const Address partial = partial_at(row, head, min(split, args.splits - 1));
+    sums[split] = load_float(partial, thread());
+    largests_and_totals[split] = uintBitsToFloat(load_pair(partial, kHeadWidth / 2));
+    largest = max(largest, largests_and_totals[split].x);
+  }
+  float sum = 0.0;
+  float total = 0.0;
+  [[unroll]] for (int split = 0; split < kMostSplits; ++split) {
+    const float weight = split < args.splits ? exp((largests_and_totals[split].x - largest) * kScoreScale) : 0.0;
+    sum = fma(weight, sums[split], sum);
+    total = fma(weight, largests_and_totals[split].y, total);
   }
   store_short(row_of(args.outputs, row), head * kHeadWidth + thread(), to_bf16(sum / total));
 }

@@ -8,6 +8,7 @@
 
 layout(constant_id = 1) const int kQueries = kScoredQueries;
 const int kWidth = kHeadWidth;
+#include "attention/key_stage.glsl"
 #include "attention/scores.glsl"
 
 void main() {
@@ -19,13 +20,21 @@ void main() {
   int block = args.initial + workgroup() % args.workgroups_per_pass;
   if (last_block < args.kept || block > last_block - args.local) return;
 
-  for (int i = thread(); i < kQueries * kQuads; i += kBlockTokens) {
+  for (int i = thread(); i < kQueries * kQuads; i += kThreads) {
     const int query = args.first_query + first + min(i / kQuads, count - 1);
     query_quads[i % kQuads][i / kQuads] =
         load_bf16_quad(row_of(args.queries, query / kv_heads), query % kv_heads * kQuads + i % kQuads);
   }
   for (; block <= last_block - args.local; block += args.workgroups_per_pass) {
-    const float score = score_block(plane_at(sequence_of(last_row), block, 2 * kv_heads), true);
+    const Address plane = plane_at(sequence_of(last_row), block, 2 * kv_heads);
+    Fetched keys[kStagesPerBlock];
+    [[unroll]] for (int nth = 0; nth < kStagesPerBlock; ++nth)
+      keys[nth] = fetch_stage(plane, stage_of(nth, 0, kBlockTokens));
+    float score = -kInfinity;
+    [[unroll]] for (int nth = 0; nth < kStagesPerBlock; ++nth) {
+      score_stage(keys[nth]);
+      score = max(score, largest_score(load_run(stage_of(nth, 0, kBlockTokens))));
+    }
     if (thread() < count) store_float(row_of(args.scores, first + thread(), 4 * args.cache.max_blocks), block, score);
   }
 }

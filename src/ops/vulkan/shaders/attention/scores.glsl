@@ -1,51 +1,35 @@
-// The products of a few queries with a block's keys, for a workgroup with a thread for each key. The shader first
-// defines kWidth, kQueries and load_plane_quad().
-
-layout(local_size_x = kBlockTokens) in;
-
-const int kQuads = kWidth / 4;
-const int kLoadsTogether = 4;                 // so that a thread waits for memory once for them all
-const int kScoreStride = kScoredQueries + 4;  // puts neighbouring tokens in other banks
-const int kRuns = kBlockTokens / kScoredQueries;
+// The baseline's products of a few queries with a stage of keys. It follows key_stage.glsl.
 
 shared vec4 query_quads[kQuads][kScoredQueries];
-shared float scores[kBlockTokens * kScoreStride];
-shared float run_values[kRuns][kScoredQueries];
 
-// For reductions over the tokens, a thread takes one query's scores in a run of them.
-int run_query() { return thread() % kScoredQueries; }
-int own_run() { return thread() / kScoredQueries; }
-int run_place(int i) { return (i * kRuns + own_run()) * kScoreStride + run_query(); }
-
-// Fills `scores`, with minus infinity for the tokens that are not `wanted`, whose keys may hold anything. Returns the
-// largest score of run_query().
-float score_block(Address keys, bool wanted) {
-  precise float sums[kQueries];
-  [[unroll]] for (int query = 0; query < kQueries; ++query)
-    sums[query] = wanted ? 0.0 : -kInfinity;
+// Fills `scores`. A thread takes two tokens and a quarter of the queries. Afterwards `staged` is free.
+void score_stage(Fetched keys) {
+  const int kOwnQueries = kQueries / 4;
+  const ivec2 tokens = thread() % 32 + ivec2(0, 32);
+  const int first_query = thread() / 32 * kOwnQueries;
   barrier();
-  [[dont_unroll]] for (int first = 0; first < (wanted ? kQuads : 0); first += kLoadsTogether) {
-    vec4 key[kLoadsTogether];
-    [[unroll]] for (int quad = 0; quad < kLoadsTogether; ++quad)
-      key[quad] = load_plane_quad(keys, thread(), first + quad);
-    [[unroll]] for (int query = 0; query < kQueries; ++query) {
-      [[unroll]] for (int quad = 0; quad < kLoadsTogether; ++quad) {
-        const vec4 values = query_quads[first + quad][query];
+  store_stage(keys);
+  barrier();
+
+  vec2 sums[kOwnQueries];
+  [[unroll]] for (int query = 0; query < kOwnQueries; ++query)
+    sums[query] = vec2(0);
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    const uvec4 first = staged[tokens.x * kStageStride + chunk];
+    const uvec4 second = staged[tokens.y * kStageStride + chunk];
+    [[unroll]] for (int quad = 0; quad < 2; ++quad) {
+      const vec4 firsts = from_bf16s(quad == 0 ? first.xy : first.zw);
+      const vec4 seconds = from_bf16s(quad == 0 ? second.xy : second.zw);
+      [[unroll]] for (int query = 0; query < kOwnQueries; ++query) {
+        const vec4 values = query_quads[2 * chunk + quad][first_query + query];
         [[unroll]] for (int i = 0; i < 4; ++i)
-          sums[query] = fma(values[i], key[quad][i], sums[query]);
+          sums[query] = fma(vec2(values[i]), vec2(firsts[i], seconds[i]), sums[query]);
       }
     }
   }
-  [[unroll]] for (int query = 0; query < kQueries; ++query)
-    scores[thread() * kScoreStride + query] = sums[query];
-  barrier();
-
-  float largest = -kInfinity;
-  if (run_query() < kQueries) {
-    for (int i = 0; i < kScoredQueries; ++i) largest = max(largest, scores[run_place(i)]);
+  [[unroll]] for (int i = 0; i < 2; ++i) {
+    [[unroll]] for (int query = 0; query < kOwnQueries; ++query)
+      scores[tokens[i] * kScoreStride + first_query + query] = sums[query][i];
   }
-  run_values[own_run()][run_query()] = largest;
   barrier();
-  for (int run = 0; run < kRuns; ++run) largest = max(largest, run_values[run][run_query()]);
-  return largest;
 }

@@ -1,11 +1,11 @@
-// Which blocks a row attends to, and how they are dealt to the splits. Both depend on nothing but that row.
+// Which blocks a row attends to, and how their stages are dealt to the splits. Both depend on nothing but that row.
 
 struct Reach {
   int first_position;
   int end_position;
   Address selection;  // null for every block between those
-  int blocks;
-  int blocks_per_split;
+  int stages;         // some of which may have no token in reach
+  int stages_per_split;
 };
 
 Reach reach_of(int row, int kv_head) {
@@ -14,14 +14,20 @@ Reach reach_of(int row, int kv_head) {
     reach.first_position = max(reach.end_position - args.window, 0);
     reach.end_position = position_of(row - row % args.block_rows) + args.block_rows;
   }
-  reach.blocks = ceil_div(reach.end_position, kBlockTokens) - reach.first_position / kBlockTokens;
+  int blocks = ceil_div(reach.end_position, kBlockTokens) - reach.first_position / kBlockTokens;
   if (args.selection != kNull) {
     reach.selection = row_of(args.selection, row * args.cache.kv_heads + kv_head, 4 * args.kept_blocks);
-    reach.blocks = 0;
-    for (int i = 0; i < args.kept_blocks; ++i) reach.blocks += int(load_int(reach.selection, i) >= 0);
+    blocks = args.kept_blocks;
   }
-  reach.blocks_per_split = ceil_div(reach.blocks, args.splits);
+  reach.stages = kStagesPerBlock * blocks;
+  reach.stages_per_split = ceil_div(reach.stages, args.splits);
   return reach;
+}
+
+// Negative past the end of a selection.
+int block_in(Reach reach, int stage) {
+  const int nth = stage / kStagesPerBlock;
+  return reach.selection == kNull ? reach.first_position / kBlockTokens + nth : load_int(reach.selection, nth);
 }
 
 Address partial_at(int row, int query_head, int split) {

@@ -49,12 +49,22 @@ const int kDraftBytes = 56;
 // How the kernels divide their work.
 const int kWorkgroupSize = 256;  // of all that do not say otherwise
 const int kGemvRows = 4;
+const int kMostGemvStrips = 2;
+const int kGemmThreads = 128;
 const int kGemmRows = 64;
 const int kMatrixGemmRows = 128;
-const int kMatrixGemmSubgroups = 8;
+const int kMatrixGemmSubgroups = 4;
 const int kGemmStrips = 8;
 const int kScoredQueries = 16;
+const int kAttentionThreads = 128;
+const int kStagesPerBlock = 2;
+const int kStageTokens = kBlockTokens / kStagesPerBlock;
+const int kMostSplits = 32;
 const int kPartialFloats = kHeadWidth + 4;  // of a query's attention to one split: sums, largest score, total, padding
+const int kIndependentProducts = 8;
+const int kMostCells = 1024;
+const int kCellDraws = 3;
+const int kCellWords = 4 + 2 * kCellDraws;
 
 // The arguments. They hold only scalars, so std430 lays them out as C++ does. Every stride counts bytes.
 
@@ -158,8 +168,9 @@ struct SortPicksArguments {
   int batches;
 };
 
-struct RowExponentsArguments {
+struct RowsToFp16Arguments {
   Strided inputs;
+  Strided outputs;
   Address exponents;
 };
 
@@ -230,7 +241,11 @@ struct SampleArguments {
   Address results;
   Address adjustments;
   Address adjusted;  // [row][candidates]
+  Address cell_words;  // [row][kCellWords][cells]
   int candidates;
+  int cells;
+  int cell_tokens;
+  int pass;
 };
 
 struct ConvolveArguments {

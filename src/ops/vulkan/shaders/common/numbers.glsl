@@ -33,6 +33,25 @@ vec4 load_float_quad(Address array, int quad) {
 
 vec4 from_halves(uvec2 four) { return vec4(unpackHalf2x16(four.x), unpackHalf2x16(four.y)); }
 
+// A running maximum of bf16 values, whose top byte is the largest biased exponent.
+uint largest_in(uvec4 bf16s, uint largest) {
+  const uvec4 four = max(bf16s << 1, bf16s << 17);
+  return max(max(largest, four.x), max(max(four.y, four.z), four.w));
+}
+
+// The power of two that puts values whose largest has this biased exponent below 2^15. Every bf16 within 2^32 of that
+// one is then exact in fp16.
+int exponent_for_halves(int biased) { return 14 + 127 - clamp(biased, 16, 254); }
+
+// Of values that fp16 holds exactly.
+uvec4 to_halves(vec4 first, vec4 second) {
+  return uvec4(packHalf2x16(first.xy), packHalf2x16(first.zw), packHalf2x16(second.xy), packHalf2x16(second.zw));
+}
+
+uvec4 scaled_halves(uvec4 bf16s, int exponent) {
+  return to_halves(from_bf16s(bf16s.xy) * power_of_two(exponent), from_bf16s(bf16s.zw) * power_of_two(exponent));
+}
+
 // packHalf2x16 may round either way.
 uint to_half(float value) {
   const uint bits = magnitude_bits(value);
@@ -54,8 +73,11 @@ const float kE2m1Factor = 16384.0;
 // Of the high byte of each half of a word. A NaN code reads as a number.
 vec2 from_high_e4m3s(uint codes) { return unpackHalf2x16((codes & 0x80008000u) | ((codes >> 1) & 0x3F803F80u)); }
 vec4 from_e4m3s(uint codes) { return vec4(from_high_e4m3s(codes << 8), from_high_e4m3s(codes)).xzyw; }
-// Of the lowest nibble of each half of a word.
-vec2 from_low_e2m1s(uint codes) { return unpackHalf2x16((codes & 0x00080008u) << 12 | (codes & 0x00070007u) << 9); }
+// Of the nth nibble of each half of a word.
+vec2 from_e2m1s(uint codes, int nth) {
+  const uint magnitudes = nth == 3 ? codes >> 3 : codes << (9 - 4 * nth);
+  return unpackHalf2x16((codes << (12 - 4 * nth) & 0x80008000u) | (magnitudes & 0x0E000E00u));
+}
 
 float from_e4m3(uint code) { return (code & 0x7Fu) == 0x7Fu ? kNan : from_high_e4m3s(code << 8).x * kE4m3Factor; }
 

@@ -45,7 +45,7 @@ layout(buffer_reference, buffer_reference_align = 16) buffer Chunks { uvec4 at[]
 
 // Mesa's driver for the CPU makes a load whose address all threads share even when they have all branched around it. So
 // there each thread adds a zero of its own to the address.
-layout(constant_id = 5) const bool kOnCpu = false;
+layout(constant_id = 7) const bool kOnCpu = false;
 Address for_load(Address array) { return kOnCpu ? advance(array, thread() * zero) : array; }
 
 uint load_byte(Address array, int index) { return uint(Bytes(for_load(array)).at[index]); }

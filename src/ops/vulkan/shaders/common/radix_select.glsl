@@ -1,6 +1,6 @@
 // Finds where a ranking ends without sorting it, by a descent through the keys' bytes. A workgroup of kWorkgroupSize
-// calls these together. The shader first defines key_at(index), which gives distinct ranking keys, and, if it defines
-// WEIGHTED, weight_of(key).
+// calls these together. The shader first defines key_at(index), which gives distinct ranking keys or 0 for none, and,
+// if it defines WEIGHTED, weight_of(key).
 
 const int kBuckets = 256;
 const int kBucketRun = 16;
@@ -68,16 +68,26 @@ const int kMostBestKeys = 32;
 
 shared uvec2 best_keys[kMostBestKeys];
 shared uint best_key_count;
+shared uvec2 few_keys[kWorkgroupSize];
 
-// Leaves the `wanted` first keys in best_keys, in no order, and returns how many there are.
-int find_best_keys(int count, int wanted) {
-  const uint64_t lowest = wanted >= count ? 0ul : lowest_kept(count, 0ul, false, uint64_t(wanted));
-  if (thread() == 0) best_key_count = 0u;
-  barrier();
-  for (int index = thread(); index < count; index += kWorkgroupSize) {
-    const uint64_t key = key_at(index);
-    if (key >= lowest) best_keys[atomicAdd(best_key_count, 1u)] = unpackUint2x32(key);
+// Leaves in best_keys, in no order, the `wanted` first of the keys from `lowest` up, or all if there are fewer.
+void find_best_keys(int count, uint64_t lowest, int wanted) {
+  // With a thread for each key, counting those before it takes one pass.
+  if (count <= kWorkgroupSize) {
+    const uint64_t key = thread() < count ? key_at(thread()) : 0ul;
+    few_keys[thread()] = unpackUint2x32(key);
+    barrier();
+    int rank = 0;
+    for (int other = 0; other < count; ++other) rank += int(packUint2x32(few_keys[other]) > key);
+    if (rank < wanted && key >= lowest) best_keys[rank] = unpackUint2x32(key);
+  } else {
+    lowest = lowest_kept(count, lowest, false, uint64_t(wanted));
+    if (thread() == 0) best_key_count = 0u;
+    barrier();
+    for (int index = thread(); index < count; index += kWorkgroupSize) {
+      const uint64_t key = key_at(index);
+      if (key >= lowest) best_keys[atomicAdd(best_key_count, 1u)] = unpackUint2x32(key);
+    }
   }
   barrier();
-  return min(count, wanted);
 }

@@ -18,8 +18,8 @@ void main() {
   const int kRound = kShortlistClasses * kClassRun;
   const int tokens = args.logits.width;
   const int size = tokens / kRound * kClassRun + clamp(tokens % kRound - own_class() * kClassRun, 0, kClassRun);
-  const int count = find_best_keys(size, kShortlistDepth);
+  find_best_keys(size, 1ul, kShortlistDepth);
   if (thread() >= kShortlistDepth) return;
   store_pair(args.shortlists, workgroup() * kShortlistDepth + thread(),
-             thread() < count ? best_keys[thread()] : uvec2(0));
+             thread() < size ? best_keys[thread()] : uvec2(0));
 }

@@ -17,11 +17,22 @@ shared int key_count;
 
 uint64_t listed_key(int row, int index) { return load_long(args.shortlists, row * kShortlistSize + index); }
 
-bool is_candidate(int row, uint64_t key) {
-  if (key == 0ul || args.best == 0) return key != 0ul;
-  int ahead = 0;
-  for (int other = 0; other < kShortlistSize && ahead < args.best; ++other) ahead += int(listed_key(row, other) > key);
-  return ahead < args.best;
+int ranked_row;
+uint64_t key_at(int index) { return listed_key(ranked_row, index); }
+#include "common/radix_select.glsl"
+
+// The loads go eight at a time, since few threads hide their wait.
+float bias_of(Address successor) {
+  const int kTogether = 8;
+  const int quads = args.rank / 4;
+  vec4 bias = vec4(0);
+  for (int first = 0; first < quads; first += kTogether) {
+    [[unroll]] for (int i = 0; i < kTogether; ++i) {
+      const int quad = min(first + i, quads - 1);
+      bias = fma(first + i < quads ? context[quad] : vec4(0), load_bf16_quad(successor, quad), bias);
+    }
+  }
+  return sum_of(bias);
 }
 
 // Fills `keys`, and returns the first of them.
@@ -33,31 +44,32 @@ uint64_t score_candidates(int row, Address predecessor) {
     context[quad] = load_bf16_quad(predecessor, quad) * gates;
   }
   barrier();
+  ranked_row = row;
+  const uint64_t lowest = args.best == 0 ? 1ul : lowest_kept(kShortlistSize, 1ul, false, uint64_t(args.best));
   uint64_t first = 0ul;
   for (int index = thread(); index < kShortlistSize; index += kWorkgroupSize) {
     const uint64_t listed = listed_key(row, index);
-    if (!is_candidate(row, listed)) continue;
-    const Address successor = row_of(args.successors, ranked_index(listed), 2 * args.rank);
-    vec4 bias = vec4(0);
-    for (int quad = 0; quad < args.rank / 4; ++quad) bias += context[quad] * load_bf16_quad(successor, quad);
-    const uint64_t key = ranking_key(ranked_score(listed) + sum_of(bias), ranked_index(listed));
+    if (listed < lowest) continue;
+    const float bias = bias_of(row_of(args.successors, ranked_index(listed), 2 * args.rank));
+    const uint64_t key = ranking_key(ranked_score(listed) + bias, ranked_index(listed));
     keys[atomicAdd(key_count, 1)] = unpackUint2x32(key);
     first = max(first, key);
   }
   return workgroup_max(first);
 }
 
-bool filters_keep(Request request, int index, float total) {
-  if (request.top_k == 0 && request.top_p >= 1.0) return masses[index] >= request.min_p;
-  int ahead = 0;
+// Whether top-k and top-p keep the candidate with this key.
+bool filters_keep(Request request, uint64_t key, float total) {
+  if (request.top_k == 0 && request.top_p >= 1.0) return true;
+  uint64_t ahead = 0ul;
   uint64_t mass_ahead = 0ul;
-  for (int other = 0; other < key_count; ++other) {
-    if (packUint2x32(keys[other]) <= packUint2x32(keys[index])) continue;
+  for (int index = thread(); index < key_count; index += kWorkgroupSize) {
+    if (packUint2x32(keys[index]) <= key) continue;
     ++ahead;
-    mass_ahead += fixed_point(masses[other]);
+    mass_ahead += fixed_point(masses[index]);
   }
-  return (request.top_k == 0 || ahead < request.top_k) && masses[index] >= request.min_p &&
-         (request.top_p >= 1.0 || from_fixed_point(mass_ahead) < request.top_p * total);
+  return (request.top_k == 0 || workgroup_sum(ahead) < request.top_k) &&
+         (request.top_p >= 1.0 || from_fixed_point(workgroup_sum(mass_ahead)) < request.top_p * total);
 }
 
 // Returns the token, and sets its probability.
@@ -71,19 +83,24 @@ int draw(Request request, uint64_t first, out float probability) {
   }
   const float total = from_fixed_point(workgroup_sum(own_total));
 
-  uint64_t own_winner = 0ul;
-  float own_mass = 0.0;
-  for (int index = thread(); index < key_count; index += kWorkgroupSize) {
-    const uint64_t key = packUint2x32(keys[index]);
-    if (key != first && (request.temperature == 0.0 || !filters_keep(request, index, total))) continue;
-    const float noise = gumbel_noise(noise_stream(request), ranked_index(key));
-    const uint64_t noisy = ranking_key(scaled_below(ranked_score(key), best, temperature) + noise, ranked_index(key));
-    if (noisy > own_winner) own_mass = masses[index];
-    own_winner = max(own_winner, noisy);
+  // If the filters reject a winner, the next is drawn from the candidates before it.
+  for (uint64_t lowest = request.temperature == 0.0 ? first : 0ul;;) {
+    uint64_t own_winner = 0ul;
+    uint64_t own_key = 0ul;
+    for (int index = thread(); index < key_count; index += kWorkgroupSize) {
+      const uint64_t key = packUint2x32(keys[index]);
+      if (key != first && (key < lowest || !(masses[index] >= request.min_p))) continue;
+      const float noise = gumbel_noise(noise_stream(request), ranked_index(key));
+      const uint64_t noisy = ranking_key(scaled_below(ranked_score(key), best, temperature) + noise, ranked_index(key));
+      if (noisy > own_winner) own_key = key;
+      own_winner = max(own_winner, noisy);
+    }
+    const bool won = own_winner == workgroup_max(own_winner);
+    const uint64_t key = workgroup_max(won ? own_key : 0ul);
+    probability = exact_exp(scaled_below(ranked_score(key), best, temperature)) / total;
+    if (key == first || filters_keep(request, key, total)) return ranked_index(key);
+    lowest = key + 1ul;
   }
-  const uint64_t winner = workgroup_max(own_winner);
-  probability = workgroup_sum(own_winner == winner ? own_mass : 0.0) / total;
-  return ranked_index(winner);
 }
 
 float learned_confidence(int row, Address predecessor) {

@@ -7,35 +7,44 @@
 #include "matmul/batches.glsl"
 #include "matmul/weights.glsl"
 
-layout(local_size_x = kWorkgroupSize) in;
+const int kThreads = kGemmThreads;
+layout(local_size_x = kThreads) in;
 
 const int kOutputs = 16 * kGemmStrips;
-const int kQuads = 8;  // of columns, at a time
-const int kOwnRows = 4;
+const int kQuads = 8;  // of columns, in a step
+const int kOwnRows = 16 * kGemmRows / kThreads;
 const int kOwnStrips = 4;
+const int kFetches = 2 * kOutputs / kThreads;  // a thread's in a step, each of 16 weights and 8 inputs
 
-shared vec4 weight_quads[kQuads][kOutputs];
-shared vec4 input_quads[kQuads][kGemmRows];
+// The gaps put the stores of neighbouring threads in other banks.
+shared vec4 weight_quads[kQuads][kOutputs + 1];
+shared vec4 input_quads[kQuads][kGemmRows + 1];
 shared float biases[kOutputs];
 shared float input_sums[kQuads / 2][kGemmRows];
 
-// A thread stages 16 weights, and 8 inputs.
-void stage_weights(Address matrix, int first_strip, int step) {
-  const int place = thread() / 2;
-  const int t = thread() % 2;
-  const Address tile = tile_at(matrix, first_strip + place / 16, step / 2);
-  const WeightBlock block = load_weights(tile, 4 * (place % 8) + 2 * (step % 2) + t, place / 8 % 2);
-  [[unroll]] for (int i = 0; i < 4; ++i)
-    weight_quads[4 * t + i][place] = block.codes[i] * block.scale;
-  if (kIsAffine && t == 0) biases[place] = block.bias;
+// A step's weights and inputs are fetched before the last step's products, which then hide the wait.
+struct Fetched {
+  FetchedWeights weights;
+  uvec4 inputs;
+};
+
+int weight_lane(int index, int step) { return 4 * (index / 2 % 8) + 2 * (step % 2) + index % 2; }
+
+Fetched fetch(Address strip, Address inputs, int index, int step) {
+  return Fetched(fetch_weights(advance(strip, step / 2 * tile_bytes()), weight_lane(index, step), index / 16 % 2),
+                 load_chunk(inputs, 4 * step + index % 4));
 }
 
-void stage_inputs(Address inputs, int step) {
-  const int row = thread() / 4;
-  const int chunk = thread() % 4;
-  const uvec4 values = inputs == kNull ? uvec4(0) : load_chunk(inputs, 4 * step + chunk);
-  const vec4 first = from_inputs(values.xy);
-  const vec4 second = from_inputs(values.zw);
+void stage(Fetched fetched, int index, int step) {
+  const WeightBlock block = dequantize(fetched.weights, weight_lane(index, step), index / 16 % 2);
+  [[unroll]] for (int i = 0; i < 4; ++i)
+    weight_quads[4 * (index % 2) + i][index / 2] = block.codes[i] * block.scale;
+  if (kIsAffine && index % 2 == 0) biases[index / 2] = block.bias;
+
+  const int row = index / 4;
+  const int chunk = index % 4;
+  const vec4 first = from_inputs(fetched.inputs.xy);
+  const vec4 second = from_inputs(fetched.inputs.zw);
   input_quads[2 * chunk][row] = first;
   input_quads[2 * chunk + 1][row] = second;
   if (!kIsAffine) return;
@@ -79,8 +88,15 @@ void main() {
   const Batch batch = find_batch(workgroup() % args.batches, kGemmRows);
   const int first_strip = workgroup() / args.batches * kGemmStrips;
   if (batch.matrix == kNull) return;
-  const bool stages_a_row = thread() / 4 < batch.rows;
-  const Address inputs = stages_a_row ? row_of(args.inputs, input_row(output_row(batch, thread() / 4))) : kNull;
+  Address strips[kFetches];
+  Address inputs[kFetches];
+  Fetched fetched[kFetches];
+  [[unroll]] for (int i = 0; i < kFetches; ++i) {
+    const int index = i * kThreads + thread();
+    strips[i] = tile_at(batch.matrix, first_strip + index / 32, 0);
+    inputs[i] = row_of(args.inputs, input_row(output_row(batch, min(index / 4, batch.rows - 1))));
+    fetched[i] = fetch(strips[i], inputs[i], index, 0);
+  }
 
   g = thread() % 8;
   own_strip = thread() / 8 % 2 * kOwnStrips;
@@ -89,11 +105,14 @@ void main() {
   [[unroll]] for (int i = 0; i < kOwnRows * kOwnStrips; ++i)
     sums[i / kOwnStrips][i % kOwnStrips] = vec2(0);
 
-  for (int step = 0; step < 2 * tiles_per_strip(); ++step) {
+  const int steps = 2 * tiles_per_strip();
+  for (int step = 0; step < steps; ++step) {
     barrier();
-    stage_weights(batch.matrix, first_strip, step);
-    stage_inputs(inputs, step);
+    [[unroll]] for (int i = 0; i < kFetches; ++i)
+      stage(fetched[i], i * kThreads + thread(), step);
     barrier();
+    [[unroll]] for (int i = 0; i < kFetches; ++i)
+      fetched[i] = fetch(strips[i], inputs[i], i * kThreads + thread(), min(step + 1, steps - 1));
     if (own_row < batch.rows) add_products(sums);
   }
 

@@ -1,6 +1,7 @@
 #version 460
-// The decode matmul. A workgroup streams one strip for a batch's rows. Its threads are the tile's 32 lanes, kSlices
-// times over, and a slice takes every kSlices-th tile. So a row's sums are in an order that only the shape decides.
+// The decode matmul. A workgroup streams kStrips strips for a batch's rows. Its threads are the tile's 32 lanes,
+// kSlices times over, and a slice takes every kSlices-th tile. So a row's sums are in an order that only the shape
+// decides.
 //
 // With kIntegers it does the five steps of ops/expert_mlp.h instead. Four slices then make a thread for each of the
 // sixteen accumulators. Floats hold those integers and all of their sums exactly.
@@ -13,10 +14,11 @@
 layout(constant_id = 1) const int kRows = 1;
 layout(constant_id = 2) const bool kIntegers = false;
 layout(local_size_x_id = 3) in;
+layout(constant_id = 4) const int kStrips = 1;
 
 const int kSlices = int(gl_WorkGroupSize.x) / 32;  // 4 or 8
 
-shared vec2 lane_sums[kRows][kWorkgroupSize];
+shared vec2 lane_sums[kRows * kStrips][gl_WorkGroupSize.x];
 
 struct InputBlock {
   vec4 values[4];
@@ -25,19 +27,22 @@ struct InputBlock {
 
 InputBlock load_inputs(Address row, int index) {
   InputBlock block;
-  uvec4 largest = uvec4(0);
   [[unroll]] for (int i = 0; i < 2; ++i) {
     const uvec4 chunk = load_chunk(row, 2 * index + i);
     block.values[2 * i] = from_inputs(chunk.xy);
     block.values[2 * i + 1] = from_inputs(chunk.zw);
-    largest = max(largest, max(chunk & 0x7FFF0000u, (chunk << 16) & 0x7FFF0000u));
   }
   block.step = 1.0;
   if (!kIntegers) return block;
 
-  const int exponent = max(int(max(max(largest.x, largest.y), max(largest.z, largest.w)) >> 23), 32);
-  [[unroll]] for (int i = 0; i < 4; ++i)
-    block.values[i] = roundEven(block.values[i] * power_of_two(140 - exponent));
+  // If max() passes over a NaN, that still reaches the sum through its own product.
+  const vec4 largest =
+      max(max(abs(block.values[0]), abs(block.values[1])), max(abs(block.values[2]), abs(block.values[3])));
+  const int exponent = max(int(magnitude_bits(max(max(largest.x, largest.y), max(largest.z, largest.w))) >> 23), 32);
+  [[unroll]] for (int i = 0; i < 4; ++i) {
+    const vec4 shifted = fma(block.values[i], vec4(power_of_two(140 - exponent)), vec4(kRoundingShift));
+    block.values[i] = fma(shifted, vec4(1), vec4(-kRoundingShift));
+  }
   block.step = exponent == 255 ? kNan : power_of_two(exponent - 141);
   return block;
 }
@@ -61,50 +66,70 @@ float add_block(float sum, WeightBlock weights, InputBlock inputs) {
 }
 
 // Accumulator 4 * slice + t is a lane's sum. With eight slices this is the first fold by halves, and with four nothing.
-vec2 accumulator(int row, int g, int slice, int t) {
+vec2 accumulator(int place, int g, int slice, int t) {
   const int lane = 32 * slice + 4 * g + t;
-  precise vec2 sum = lane_sums[row][lane];
-  if (kSlices == 8) sum += lane_sums[row][lane + 4 * 32];
+  precise vec2 sum = lane_sums[place][lane];
+  if (kSlices == 8) sum += lane_sums[place][lane + 4 * 32];
   return sum;
 }
 
-vec2 fold(int row, int g) {
+vec2 fold(int place, int g) {
   precise vec2 sums[4];
   [[unroll]] for (int t = 0; t < 4; ++t) {
-    sums[t] = (accumulator(row, g, 0, t) + accumulator(row, g, 2, t)) +
-              (accumulator(row, g, 1, t) + accumulator(row, g, 3, t));
+    sums[t] = (accumulator(place, g, 0, t) + accumulator(place, g, 2, t)) +
+              (accumulator(place, g, 1, t) + accumulator(place, g, 3, t));
   }
   precise const vec2 whole = (sums[0] + sums[2]) + (sums[1] + sums[3]);
   return whole;
 }
 
+// A thread's part of a tile of each strip.
+struct Fetched {
+  FetchedWeights weights[kMostGemvStrips][2];
+};
+
+Fetched fetch(Address matrix, int first_strip, int tile) {
+  Fetched fetched;
+  [[unroll]] for (int strip = 0; strip < kStrips; ++strip)
+    fetched.weights[strip] = fetch_both(tile_at(matrix, first_strip + strip, tile), thread() % 32);
+  return fetched;
+}
+
 void main() {
   // Neighbouring workgroups take the same strip, which the cache then holds for the next batch.
   const Batch batch = find_batch(workgroup() % args.batches, kRows);
-  const int strip = workgroup() / args.batches;
+  const int first_strip = workgroup() / args.batches * kStrips;
   if (batch.matrix == kNull) return;
 
   Address inputs[kRows];
-  vec2 sums[kRows];
-  [[unroll]] for (int row = 0; row < kRows; ++row) {
+  [[unroll]] for (int row = 0; row < kRows; ++row)
     inputs[row] = row_of(args.inputs, input_row(output_row(batch, min(row, batch.rows - 1))));
-    sums[row] = vec2(0);
-  }
+  vec2 sums[kRows * kStrips];
+  [[unroll]] for (int place = 0; place < kRows * kStrips; ++place)
+    sums[place] = vec2(0);
+
   const int lane = thread() % 32;
+  Fetched next = fetch(batch.matrix, first_strip, min(thread() / 32, tiles_per_strip() - 1));
   for (int tile = thread() / 32; tile < tiles_per_strip(); tile += kSlices) {
-    const WeightBlock first = load_weights(tile_at(batch.matrix, strip, tile), lane, 0);
-    const WeightBlock second = load_weights(tile_at(batch.matrix, strip, tile), lane, 1);
+    // Fetching a tile ahead, behind a branch, keeps compilers from moving each load down to its first use.
+    const Fetched fetched = next;
+    if (tile + kSlices < tiles_per_strip()) next = fetch(batch.matrix, first_strip, tile + kSlices);
+    WeightBlock weights[2 * kStrips];
+    [[unroll]] for (int i = 0; i < 2 * kStrips; ++i)
+      weights[i] = dequantize(fetched.weights[i / 2][i % 2], lane, i % 2);
     [[unroll]] for (int row = 0; row < kRows; ++row) {
-      if (row >= batch.rows) continue;
+      if (row > 0 && row >= batch.rows) continue;
       const InputBlock block = load_inputs(inputs[row], 4 * tile + lane % 4);
-      sums[row] = vec2(add_block(sums[row].x, first, block), add_block(sums[row].y, second, block));
+      [[unroll]] for (int i = 0; i < 2 * kStrips; ++i)
+        sums[row * kStrips + i / 2][i % 2] = add_block(sums[row * kStrips + i / 2][i % 2], weights[i], block);
     }
   }
 
-  [[unroll]] for (int row = 0; row < kRows; ++row)
-    lane_sums[row][thread()] = sums[row];
+  [[unroll]] for (int place = 0; place < kRows * kStrips; ++place)
+    lane_sums[place][thread()] = sums[place];
   barrier();
-  const int row = thread() / 8;
-  if (row < batch.rows)
-    write_outputs(batch.matrix, strip, thread() % 8, output_row(batch, row), fold(row, thread() % 8));
+  const int place = thread() / 8;
+  if (place / kStrips >= batch.rows) return;
+  write_outputs(batch.matrix, first_strip + place % kStrips, thread() % 8, output_row(batch, place / kStrips),
+                fold(place, thread() % 8));
 }

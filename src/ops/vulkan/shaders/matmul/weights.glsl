@@ -35,17 +35,21 @@ vec4 from_bytes(uint codes) {
   return from_halves(uvec2(codes, codes >> 8) & 0x00FF00FFu).xzyw;
 }
 
-// Of nibbles 0, 4, 1 and 5 of a word, which are neighbours.
-vec4 from_nibbles(uint codes) {
-  if (!kIsAffine) return vec4(from_low_e2m1s(codes), from_low_e2m1s(codes >> 4));
-  return from_halves(uvec2(codes, codes >> 4) & (kFormat == kAffine3 ? 0x00070007u : 0x000F000Fu));
+// The first four columns of a word of nibbles, or the next four.
+vec4 from_nibbles(uint codes, int nth) {
+  if (!kIsAffine) return vec4(from_e2m1s(codes, 2 * nth), from_e2m1s(codes, 2 * nth + 1));
+  return from_halves(uvec2(codes, codes >> 4) >> (8 * nth) & (kFormat == kAffine3 ? 0x00070007u : 0x000F000Fu));
 }
 
-uvec2 load_nibbles(Address tile, int lane, int part) {
-  if (kFormat != kAffine3) return load_pair(tile, 2 * lane + part);
-  const uvec3 words = uvec3(load_word(tile, lane), load_word(tile, 32 + lane), load_word(tile, 64 + lane));
-  const uvec3 tops = (words & 0x88888888u) >> uvec3(3, 2, 1);
-  return part == 0 ? words.xy : uvec2(words.z, tops.x | tops.y | tops.z);
+// Of both halves of the strip.
+uvec4 fetch_nibbles(Address tile, int lane) {
+  if (kFormat != kAffine3) return load_chunk(tile, lane);
+  return uvec4(load_word(tile, lane), load_word(tile, 32 + lane), load_word(tile, 64 + lane), 0);
+}
+
+uvec2 nibbles_of(uvec4 words, int part) {
+  const uvec3 tops = (words.xyz & 0x88888888u) >> uvec3(3, 2, 1);
+  return part == 0 ? words.xy : uvec2(words.z, kFormat == kAffine3 ? tops.x | tops.y | tops.z : words.w);
 }
 
 // A lane's byte of each of the tile's four blocks. The two planes past the last are borrowed from the lanes before.
@@ -72,42 +76,75 @@ vec4 load_trellis_values(Address tile, int lane, int value) {
   return uintBitsToFloat((bits + 0xFFFu + ((bits >> 13) & 1u)) & ~0x1FFFu);
 }
 
+// A WeightBlock as it is stored. Kernels fetch several before they wait for one, so fetching does no arithmetic.
+struct FetchedWeights {
+  Address tile;  // for a format that reads its codes as it dequantizes them
+  uvec4 codes[2];
+  uint scale;  // where a scale is a byte, of both halves
+  uint bias;
+};
+
 // `lane` is 4g + t, and `part` is the strip's half.
-WeightBlock load_weights(Address tile, int lane, int part) {
+FetchedWeights fetch_weights(Address tile, int lane, int part) {
+  FetchedWeights fetched = FetchedWeights(tile, uvec4[](uvec4(0), uvec4(0)), 0u, 0u);
+  if (kFormat == kTrellis) return fetched;
+  if (kFormat == kBf16Weights) {
+    [[unroll]] for (int i = 0; i < 2; ++i)
+      fetched.codes[i] = load_chunk(tile, 64 * part + 32 * i + lane);
+  } else if (tile_code_bytes() == 1024) {
+    fetched.codes[0] = load_chunk(tile, 32 * part + lane);
+  } else {
+    fetched.codes[0] = fetch_nibbles(tile, lane);
+  }
+
+  const Address scales = advance(tile, tile_code_bytes());
+  if (kFormat == kNvfp4) fetched.scale = load_short(scales, lane);
+  if (kFormat == kMxfp8 || kFormat == kMxfp4) fetched.scale = load_short(scales, lane / 2);
+  if (kIsAffine) {
+    fetched.scale = load_short(scales, (lane & ~3) + part);
+    fetched.bias = load_short(scales, (lane & ~3) + 2 + part);
+  }
+  return fetched;
+}
+
+// Both halves, with one load where they are stored together.
+FetchedWeights[2] fetch_both(Address tile, int lane) {
+  const FetchedWeights first = fetch_weights(tile, lane, 0);
+  return FetchedWeights[](first, kFormat == kNvfp4 || kFormat == kMxfp4 ? first : fetch_weights(tile, lane, 1));
+}
+
+WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
   WeightBlock block;
   if (kFormat == kBf16Weights) {
     [[unroll]] for (int i = 0; i < 2; ++i) {
-      const uvec4 chunk = load_chunk(tile, 64 * part + 32 * i + lane);
-      block.codes[2 * i] = from_bf16s(chunk.xy);
-      block.codes[2 * i + 1] = from_bf16s(chunk.zw);
+      block.codes[2 * i] = from_bf16s(fetched.codes[i].xy);
+      block.codes[2 * i + 1] = from_bf16s(fetched.codes[i].zw);
     }
   } else if (kFormat == kTrellis) {
     [[unroll]] for (int j = 0; j < 4; ++j) {
-      const vec4 values = load_trellis_values(tile, lane, 4 * part + j);
+      const vec4 values = load_trellis_values(fetched.tile, lane, 4 * part + j);
       [[unroll]] for (int i = 0; i < 4; ++i)
         block.codes[i][j] = values[i];
     }
   } else if (tile_code_bytes() == 1024) {
-    const uvec4 chunk = load_chunk(tile, 32 * part + lane);
     [[unroll]] for (int i = 0; i < 4; ++i)
-      block.codes[i] = from_bytes(chunk[i]);
+      block.codes[i] = from_bytes(fetched.codes[0][i]);
   } else {
-    const uvec2 words = load_nibbles(tile, lane, part);
+    const uvec2 words = nibbles_of(fetched.codes[0], part);
     [[unroll]] for (int i = 0; i < 4; ++i)
-      block.codes[i] = from_nibbles(words[i / 2] >> (8 * (i % 2)));
+      block.codes[i] = from_nibbles(words[i / 2], i % 2);
   }
 
-  const Address scales = advance(tile, tile_code_bytes());
   block.scale = kFormat == kFp8 ? kE4m3Factor : 1.0;
   block.bias = 0.0;
   if (kFormat == kNvfp4) {
-    block.scale = from_high_e4m3s(load_byte(scales, 2 * lane + part) << 8).x * (kE4m3Factor * kE2m1Factor);
+    block.scale = from_high_e4m3s(fetched.scale << (8 - 8 * part)).x * (kE4m3Factor * kE2m1Factor);
   } else if (kFormat == kMxfp8 || kFormat == kMxfp4) {
     // The codes' factor keeps even the least scale a normal number.
-    block.scale = power_of_two(int(load_byte(scales, (lane & ~1) + part)) - 127 + (kFormat == kMxfp8 ? 8 : 14));
+    block.scale = power_of_two(int(fetched.scale >> (8 * part) & 255u) - 127 + (kFormat == kMxfp8 ? 8 : 14));
   } else if (kIsAffine) {
-    block.scale = load_bf16(scales, (lane & ~3) + part) * kAffineFactor;
-    block.bias = load_bf16(scales, (lane & ~3) + 2 + part);
+    block.scale = from_bf16(fetched.scale) * kAffineFactor;
+    block.bias = from_bf16(fetched.bias);
   }
   return block;
 }

@@ -1,39 +1,51 @@
 #version 460
-// ops/sample.h. A workgroup for each row.
+// ops/sample.h, after the passes of cells.glsl. A workgroup for each row. Where it must rank tokens, it visits only the
+// cells that can hold one that matters.
 
 #define ARGUMENTS SampleArguments
 #include "common/prelude.glsl"
-#include "sampling/adjustment.glsl"
-#include "sampling/noise.glsl"
+#include "sampling/cells.glsl"
 
-layout(local_size_x = kWorkgroupSize) in;
-#include "common/reduce.glsl"
-
-// What is being ranked: first the logits that are drawn from, and then those that are scored.
+// What is being ranked: the cells by their first keys, or the candidates of the chosen cells.
+Address first_keys;
+bool ranks_cells = false;
 Address logits;
-float best;
+uint64_t first;
 float temperature;
 
-uint64_t key_at(int token) { return ranking_key(load_float(logits, token), token); }
-float probability_of(uint64_t key) { return exact_exp(scaled_below(ranked_score(key), best, temperature)); }
-uint64_t weight_of(uint64_t key) { return fixed_point(probability_of(key)); }
+shared int chosen_cells[kMostCells];
+shared int chosen_count;
+
+uint64_t key_at(int index) {
+  if (ranks_cells) return load_long(first_keys, index);
+  const int token = chosen_cells[index / args.cell_tokens] * args.cell_tokens + index % args.cell_tokens;
+  const uint64_t key = key_of(logits, min(token, args.candidates - 1));
+  return token < args.candidates ? key : 0ul;
+}
+uint64_t weight_of(uint64_t key) { return fixed_point(probability_of(key, first, temperature)); }
 
 #define WEIGHTED
 #include "common/radix_select.glsl"
 
-uint64_t first_key(int count) {
-  uint64_t first = 0ul;
-  for (int token = thread(); token < count; token += kWorkgroupSize) first = max(first, key_at(token));
-  return workgroup_max(first);
+// Chooses the cells that have a key from `lowest` up, and returns how many places key_at() then has.
+int choose_cells(uint64_t lowest) {
+  barrier();
+  if (thread() == 0) chosen_count = 0;
+  barrier();
+  for (int cell = thread(); cell < args.cells; cell += kWorkgroupSize) {
+    if (load_long(first_keys, cell) >= lowest) chosen_cells[atomicAdd(chosen_count, 1)] = cell;
+  }
+  barrier();
+  return chosen_count * args.cell_tokens;
 }
 
-uint64_t total_mass(int count, uint64_t lowest) {
-  uint64_t total = 0ul;
-  for (int token = thread(); token < count; token += kWorkgroupSize) {
-    const uint64_t key = key_at(token);
-    if (key >= lowest) total += weight_of(key);
-  }
-  return workgroup_sum(total);
+// The first `wanted` tokens are in the first `wanted` cells.
+uint64_t bound_on_first(int wanted) {
+  if (wanted >= ceil_div(args.candidates, args.cell_tokens)) return 1ul;
+  ranks_cells = true;
+  const uint64_t bound = lowest_kept(args.cells, 1ul, false, uint64_t(wanted));
+  ranks_cells = false;
+  return bound;
 }
 
 // The least integer from 1 up that is not below fraction * total, for a fraction below 1 and a total below 2^60.
@@ -45,41 +57,66 @@ uint64_t share_of(uint64_t total, float fraction) {
   return max((high + (1ul << shift) - 1ul) >> shift, 1ul);
 }
 
+uint64_t total_mass(int count, uint64_t lowest) {
+  uint64_t total = 0ul;
+  for (int index = thread(); index < count; index += kWorkgroupSize) {
+    const uint64_t key = key_at(index);
+    if (key >= lowest) total += weight_of(key);
+  }
+  return workgroup_sum(total);
+}
+
 int draw(Request request) {
-  const uint64_t first = first_key(args.candidates);
+  first = largest_of_cells(kFirstDrawn);
   if (request.temperature == 0.0) return ranked_index(first);
-  best = ranked_score(first);
+  first_keys = cell_words(kFirstDrawn);
+  logits = drawn_logits();
   temperature = request.temperature;
 
-  uint64_t lowest = 0ul;
-  if (request.top_k > 0 && request.top_k < args.candidates) {
-    lowest = lowest_kept(args.candidates, lowest, false, uint64_t(request.top_k));
-  }
-  if (request.top_p < 1.0) {
-    lowest = lowest_kept(args.candidates, lowest, true, share_of(total_mass(args.candidates, lowest), request.top_p));
+  uint64_t lowest;
+  uint64_t limit;  // of top-p, on the mass before a token
+  if (has_top_k(request)) {
+    lowest = bound_on_first(request.top_k);
+  } else {
+    int token = ranked_index(largest_of_cells(winner_word(0)));
+    if (request.top_p >= 1.0) return token;
+    limit = share_of(sum_of_cells(mass_word(0)), request.top_p);
+    for (int nth = 1; nth < kCellDraws; ++nth) {
+      if (sum_of_cells(mass_word(nth)) < limit) return token;
+      lowest = key_of(logits, token) + 1ul;
+      token = ranked_index(largest_of_cells(winner_word(nth)));
+    }
   }
 
-  const uint64_t stream = noise_stream(request);
+  const int count = choose_cells(lowest);
+  if (has_top_k(request)) {
+    lowest = lowest_kept(count, lowest, false, uint64_t(request.top_k));
+    if (request.top_p < 1.0) limit = share_of(total_mass(count, lowest), request.top_p);
+  }
+  if (request.top_p < 1.0) lowest = lowest_kept(count, lowest, true, limit);
   uint64_t winner = 0ul;
-  for (int token = thread(); token < args.candidates; token += kWorkgroupSize) {
-    const uint64_t key = key_at(token);
-    if (key < lowest || (key != first && request.min_p > 0.0 && probability_of(key) < request.min_p)) continue;
-    const float perturbed = scaled_below(ranked_score(key), best, temperature) + gumbel_noise(stream, token);
-    winner = max(winner, ranking_key(perturbed, token));
+  for (int index = thread(); index < count; index += kWorkgroupSize) {
+    const uint64_t key = key_at(index);
+    if (key >= lowest) winner = max(winner, perturbed_key(key, first, request));
   }
   return ranked_index(workgroup_max(winner));
 }
 
 // Fills a SampleResult from its logprob on.
-void describe(Address result, int token, int top_count) {
-  best = ranked_score(first_key(args.logits.width));
-  temperature = 1.0;
-  const float log_total = log(from_fixed_point(total_mass(args.logits.width, 0ul)));
-  const uint64_t own = key_at(token);
+void describe(Address result, int token, int top_count, float best) {
+  first_keys = cell_words(kFirstListed);
+  logits = scored_logits();
+  const float log_total = log(from_fixed_point(sum_of_cells(kScoredMass)));
+  const uint64_t own = key_of(logits, token);
+  const int count = choose_cells(own + 1ul);
   uint ahead = 0u;
-  for (int other = thread(); other < args.candidates; other += kWorkgroupSize) ahead += uint(key_at(other) > own);
+  for (int index = thread(); index < count; index += kWorkgroupSize) ahead += uint(key_at(index) > own);
   const int rank = 1 + int(workgroup_sum(uint64_t(ahead)));
-  const int listed = top_count == 0 ? 0 : find_best_keys(args.candidates, min(top_count, kMaxTopLogprobs));
+  const int listed = min(min(top_count, kMaxTopLogprobs), args.candidates);
+  if (listed > 0) {
+    const uint64_t lowest = bound_on_first(listed);
+    find_best_keys(choose_cells(lowest), lowest, listed);
+  }
 
   if (thread() == 0) {
     precise const float logprob = (ranked_score(own) - best) - log_total;
@@ -97,25 +134,19 @@ void describe(Address result, int token, int top_count) {
 }
 
 void main() {
-  const int row = workgroup();
+  row = workgroup();
   const Address result = row_of(args.results, row, kResultBytes);
   if (thread() < kResultBytes / 4) store_word(result, thread(), 0u);
   memoryBarrierBuffer();
-
-  bool finite = true;
-  for (int token = thread(); token < args.logits.width; token += kWorkgroupSize) {
-    finite = is_finite(load_float(row_of(args.logits, row), token)) && finite;
-  }
-  if (workgroup_max(uint64_t(!finite)) != 0ul) return;
+  const uint64_t first_scored = largest_of_cells(kFirstScored);
+  if (first_scored == kNotFinite) return;
 
   const Request request = load_request(row);
-  logits = changes_anything(load_adjustment(row)) ? adjusted_logits(row) : row_of(args.logits, row);
   int token = request.forced_token;
   if (token < 0) token = draw(request);
   if (thread() == 0) {
     store_int(result, 0, 1);
     store_int(result, 1, token);
   }
-  logits = row_of(args.logits, row);
-  if (request.top_count >= 0) describe(result, token, request.top_count);
+  if (request.top_count >= 0) describe(result, token, request.top_count, ranked_score(first_scored));
 }
