@@ -37,6 +37,8 @@ if(NOT APPLE)
   sluice_helper(stalled_disk memory/stalled_disk.cpp KIND MODULE)
   set_target_properties(stalled_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   target_compile_options(stalled_disk PRIVATE -U_FORTIFY_SOURCE)
+  sluice_helper(broken_nccl engine/distributed/broken_nccl.cpp KIND MODULE)
+  set_target_properties(broken_nccl PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
 sluice_tests(base)

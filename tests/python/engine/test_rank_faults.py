@@ -123,6 +123,19 @@ def test_more_ranks_than_gpus_are_refused(command, device, monkeypatch):
     assert "2 ranks would share rank 0's GPU" in refusal(command(*layout(2), device=device))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(("hangs", "cause"), [(True, "has not ended after 6 s"), (False, "arrived changed")])
+def test_broken_transfers_end_the_start(command, device, bin_dir, monkeypatch, tmp_path, hangs, cause):
+    (tmp_path / "libnccl.so.2").symlink_to(bin_dir / "libbroken_nccl.so")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    if hangs:
+        monkeypatch.setenv("BROKEN_NCCL_HANGS", "1")
+    words = command(*layout(2), "--distributed-timeout-seconds", 3, device=device)
+    log = refusal(under_mpirun(words, words))
+    assert all(text in log for text in [cause, "NCCL_P2P_DISABLE=1", "iommu=pt"]), log
+
+
 def test_another_ranks_error_is_reported_by_rank_0(command, folder, tmp_path):
     damaged = shutil.copytree(folder, tmp_path / "model")
     edit_tensors(damaged, "layers.2.self_attn.o_proj.weight_scale", lambda scales: scales.fill_(255))
