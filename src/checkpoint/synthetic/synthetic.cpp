@@ -43,15 +43,15 @@ SyntheticSpec named_synthetic_spec(const std::string& name) {
     fail("there is no model '{}': the formats are {}", name, fmt::join(std::views::keys(checkpoint_formats()), ", "));
   }
   if (size == "synthetic:tiny") return {.format = format->second, .name = name};
-  const bool full = size == "synthetic:full";
+  const bool full = size == "synthetic:full" || size == "synthetic:narrow";
   if (!full && size != "synthetic:slice") {
-    fail("there is no model '{}': choose synthetic:tiny, synthetic:slice or synthetic:full", name);
+    fail("there is no model '{}': choose synthetic:tiny, synthetic:slice, synthetic:narrow or synthetic:full", name);
   }
   return {.layers = full ? 60 : 14,
           .dense_layers = full ? 3 : 1,
           .hidden_width = 6144,
           .kv_heads = 4,
-          .experts = 128,
+          .experts = size == "synthetic:narrow" ? 48 : 128,
           .expert_width = 3072,
           .dense_width = 12288,
           .vocabulary = 200064,
