@@ -91,10 +91,10 @@ std::string detail_of(const BenchResult& result) {
   if (step.done.misses == 0) return detail;
   return detail + fmt::format(
                       "\n    {:.1f}% of picks miss. Experts a step: {:.1f} on the CPU, {:.1f} shared, {:.1f} over the "
-                      "link, {:.1f} from disk, {:.1f} promoted. {:.0f}% of steps had two lanes",
+                      "link, {:.1f} from disk, {:.1f} promoted. A step had {:.1f} lanes",
                       100 * miss_rate(result), step.each(step.done.on_cpu), step.each(step.done.shared),
                       step.each(step.done.over_link), step.each(step.done.disk_reads), step.each(step.done.promotions),
-                      100 * step.each(step.done.two_lane_steps));
+                      1 + step.each(step.done.extra_lanes));
 }
 
 Json to_json(const BenchResult& result) {
@@ -110,7 +110,7 @@ Json to_json(const BenchResult& result) {
   if (result.test == "decode") {
     const StepProfile step(result);
     entry["miss_rate"] = miss_rate(result);
-    entry["two_lane_steps"] = step.each(step.done.two_lane_steps);
+    entry["lanes"] = 1 + step.each(step.done.extra_lanes);
     entry["step_ms"] = {
         {"device", step.device}, {"misses", step.misses}, {"disk", step.disk}, {"between", step.between}};
     entry["experts_per_step"] = {{"on_cpu", step.each(step.done.on_cpu)},

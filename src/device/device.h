@@ -18,6 +18,9 @@
 
 namespace sluice::device {
 
+// The queues on which the parts of a decode step may run side by side (experts/expert_store.h).
+inline constexpr int kMostLanes = 4;
+
 // Owned memory, aligned to 256 bytes and not initialised.
 using Buffer = std::unique_ptr<std::byte, void (*)(std::byte*)>;
 

@@ -30,11 +30,11 @@ class GraphCache {
   }
 
  private:
-  // The driver does not say what a graph will take, so the oldest gives way once the device is nearly full. The two
-  // newest stay, since they may be running.
+  // The driver does not say what a graph will take, so the oldest gives way once the device is nearly full. The newest
+  // of each lane stays, since it may be running.
   bool is_full() const {
     constexpr uint64_t kLeastFreeBytes = 128 * kMiB;
-    return graphs_.size() >= kMaxGraphRows || (graphs_.size() > 2 && device_.free_bytes() < kLeastFreeBytes);
+    return graphs_.size() >= kMaxGraphRows || (graphs_.size() > kMostLanes && device_.free_bytes() < kLeastFreeBytes);
   }
 
   struct Entry {

@@ -19,6 +19,10 @@ constexpr float kLeastHeat = 1e-6F;
 // is what the link can carry between them. Promoting every miss would save only a twentieth of them.
 constexpr float kLeastGain = 0.3F;
 constexpr float kUrgentGain = 6;
+// Once misses keep host memory busy, a swap's two copies take the time of two of them.
+constexpr float kLeastBusyGain = 2;
+constexpr double kIdleMissFraction = 0.55;
+constexpr double kBusyMissFraction = 0.8;
 
 bool evictable(const ExpertPlace& place) { return place.on_device() && place.device_readers == 0 && !place.moving; }
 bool droppable(const ExpertPlace& place) { return place.on_host() && place.host_readers == 0 && !place.moving; }
@@ -29,6 +33,7 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
     : layout_(layout),
       uses_disk_(memory::host_slots_lacking(layout.count(), layout.experts, tiers) > 0),
       device_slots_(tiers.device_slots),
+      least_gain_(kLeastGain),
       places_(layout.id_count()),
       heat_(layout.id_count(), kLeastHeat),
       candidates_(layout.layers.size()) {
@@ -91,6 +96,11 @@ void Directory::warm(std::span<const float> heat) {
   std::ranges::transform(heat, heat_.begin(), [](float value) {
     return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatTokens);
   });
+}
+
+void Directory::set_miss_fraction(double fraction) {
+  const double busy = std::clamp((fraction - kIdleMissFraction) / (kBusyMissFraction - kIdleMissFraction), 0.0, 1.0);
+  least_gain_ = std::lerp(kLeastGain, kLeastBusyGain, static_cast<float>(busy));
 }
 
 template <typename Eligible, typename Key>
@@ -168,7 +178,7 @@ std::optional<Move> Directory::promote() {
   if (!hottest) return std::nullopt;
   if (!free_device_.empty()) return begin(Move::Kind::kUpload, *hottest, take_free_slot());
   const std::optional<ExpertId> coldest = find(kColdestClean);
-  if (!coldest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
+  if (!coldest || heat_[*hottest] < heat_[*coldest] + least_gain_) return std::nullopt;
   Move move = begin(Move::Kind::kUpload, *hottest, std::exchange((*this)[*coldest].device, kNoSlot));
   move.urgent = heat_[*hottest] >= heat_[*coldest] + kUrgentGain;
   return move;
@@ -177,7 +187,7 @@ std::optional<Move> Directory::promote() {
 std::optional<Move> Directory::write_back(int end_layer, bool only_urgent) {
   const std::optional<ExpertId> coldest = find(kColdestWithoutCopy, end_layer);
   const std::optional<ExpertId> hottest = find(kHottestClean, end_layer);
-  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : kLeastGain)) {
+  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : least_gain_)) {
     return std::nullopt;
   }
   return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));

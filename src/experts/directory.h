@@ -64,6 +64,9 @@ class Directory {
   const std::vector<float>& heat() const { return heat_; }
   void warm(std::span<const float> heat);
 
+  // The part of recent steps' time that went on misses. The more it is, the more a move must gain.
+  void set_miss_fraction(double fraction);
+
   // Each of these begins a move, if it is possible and worth while.
   std::optional<Move> promote();
   // A prefill gives the layer that it has reached, so that what it used most in those before stays on the device.
@@ -97,6 +100,7 @@ class Directory {
   const ExpertLayout& layout_;
   bool uses_disk_;
   int device_slots_;
+  float least_gain_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;
   // For each layer, until it changes. A step waits for the lock meanwhile, so a search must not visit every expert.

@@ -23,7 +23,7 @@
 
 namespace sluice::experts {
 
-// A step of more rows is not split into lanes, which would then both miss many of the same experts.
+// A step of more rows is not split into lanes, which would then each miss many of the same experts.
 inline constexpr int kMostLaneRows = 16;
 
 struct StepSize {
@@ -51,7 +51,7 @@ class ExpertStore {
   virtual bool can_be_captured() const { return true; }
 
   // Around each decode step and each prefill batch. The device must be idle at each end_...() call.
-  // A step may run as two lanes, each with some of its sequences, so that one computes while the other's misses are
+  // A step may run as several lanes, each with some of its sequences, so that one computes while another's misses are
   // served. begin_step() returns how many lanes pay, and use_lane() says whose layers come next.
   virtual int begin_step(const StepSize& /*size*/) { return 1; }
   virtual void use_lane(int /*lane*/) {}
@@ -83,8 +83,8 @@ struct OffloadOptions {
   int threads = 1;  // that compute misses
   // Measured at start-up unless given.
   std::optional<MissRates> rates;
-  std::optional<int>
-      lanes;  // of steps that can be split. By default they are split while misses take much of their time
+  // The most in a step. By default, steps are split while misses take much of their time.
+  std::optional<int> lanes;
   // How long the device waits for the host. It allows for a layer's experts coming from a slow disk.
   std::chrono::milliseconds timeout = std::chrono::seconds(100);
 };

@@ -76,13 +76,14 @@ class PollingChannel final : public MissChannel {
     bool waiting = false;  // for the CPU's results
   };
 
-  // While the CPU computes one lane's misses, this thread still plans for the other, whose layers mostly have none.
+  // While the CPU computes one lane's misses, this thread still plans for the others, whose layers mostly have none.
   void poll() {
     const std::function<void()> plan_others = [this] { plan_posts(); };
     for (Stopwatch idle; state_ != State::kStopping;) {
       bool worked = plan_posts();
-      for (Lane& lane : lanes_) {
-        if (!lane.waiting) continue;
+      for (; !waiting_.empty(); waiting_.pop_front()) {
+        Lane& lane = *waiting_.front();
+        std::atomic_ref(lane.signals.started) = lane.planned;
         lane.handler.compute(lane.signals.layer, lane.signals.rows, lane.signals.swiglu, plan_others);
         finish(lane);
         worked = true;
@@ -104,7 +105,7 @@ class PollingChannel final : public MissChannel {
       lane.handler.plan(lane.signals.layer, lane.signals.rows);
       lane.waiting = lane.handler.needs_cpu();
       std::atomic_ref(lane.signals.planned) = lane.planned = post;
-      if (!lane.waiting) finish(lane);
+      lane.waiting ? waiting_.push_back(&lane) : finish(lane);
     }
     return any;
   }
@@ -116,6 +117,7 @@ class PollingChannel final : public MissChannel {
 
   ops::Backend& backend_;
   std::vector<Lane> lanes_;
+  std::deque<Lane*> waiting_;  // in the order of their posts
   std::atomic<State> state_ = State::kIdle;
   std::thread thread_;
 };

@@ -19,8 +19,8 @@ namespace {
 
 constexpr size_t kCalibrationExperts = 32;  // a gigabyte of the release's, which no cache holds
 constexpr MissRates kCpuAlone{.cpu = 1, .cpu_more_rows = 1, .prefill = 1, .prefill_more_rows = 1};
-// Two lanes read the dense weights twice, which pays once misses take this much of a step.
-constexpr double kLeastMissFractionForLanes = 0.4;
+// Each lane reads the dense weights. A step gets another once misses take this much of its time.
+constexpr std::array<double, device::kMostLanes - 1> kMissFractionsForLanes{0.4, 0.55, 0.6};
 constexpr double kRememberedSteps = 16;
 
 ops::ExpertPlan lay_out_plan(const ExpertLayout& layout, BumpAllocator& allocator) {
@@ -47,11 +47,32 @@ ops::HostMissBuffers lay_out_host_buffers(const ExpertLayout& layout, size_t row
           .out = allocator.take<Bf16>(picks * shape.hidden_width())};
 }
 
-template <typename Buffers>
-std::array<Buffers, 2> lay_out_lanes(Buffers (*lay_out)(const ExpertLayout&, size_t, BumpAllocator&),
-                                     const ExpertLayout& layout, int decode_rows, BumpAllocator& allocator) {
-  return {lay_out(layout, decode_rows, allocator), lay_out(layout, kMostLaneRows, allocator)};
+int lane_rows(int lane, int decode_rows) { return lane == 0 ? decode_rows : kMostLaneRows; }
+
+template <typename LayOut>
+uint64_t bytes_of(const LayOut& lay_out, const ExpertLayout& layout, int rows) {
+  BumpAllocator counter;
+  lay_out(layout, rows, counter);
+  return counter.used();
 }
+
+// A lane's miss buffers, which start as zeros.
+struct LaneBuffers {
+  LaneBuffers(device::Device& gpu, const ExpertLayout& layout, int rows)
+      : device_memory(gpu, std::vector<std::byte>(bytes_of(lay_out_device_buffers, layout, rows))),
+        host_memory(gpu.allocate_staging(bytes_of(lay_out_host_buffers, layout, rows))) {
+    BumpAllocator on_device(device_memory.data());
+    device = lay_out_device_buffers(layout, rows, on_device);
+    BumpAllocator on_host(host_memory.get());
+    host = lay_out_host_buffers(layout, rows, on_host);
+    std::memset(host_memory.get(), 0, on_host.used());
+  }
+
+  device::DeviceArray<std::byte> device_memory;
+  device::Buffer host_memory;
+  ops::DeviceMissBuffers device;
+  ops::HostMissBuffers host;
+};
 
 class OffloadStore final : public ExpertStore {
  public:
@@ -68,17 +89,8 @@ class OffloadStore final : public ExpertStore {
         prefill_picks_(device_.allocate_staging(sizeof(int32_t) * chunk_rows * layout_.picks_per_row)),
         prefill_slots_(device_, layout_.slots_per_layer()),
         histogram_(layout_.experts) {
-    const std::vector<std::byte> zeros(offload_scratch_bytes(layout_, decode_rows));
-    device_memory_ = {device_, zeros};
-    BumpAllocator device_allocator(device_memory_.data());
-    device_buffers_ = lay_out_lanes(lay_out_device_buffers, layout_, decode_rows, device_allocator);
-
-    BumpAllocator counter;
-    lay_out_lanes(lay_out_host_buffers, layout_, decode_rows, counter);
-    host_memory_ = device_.allocate_staging(counter.used());
-    std::memset(host_memory_.get(), 0, counter.used());
-    BumpAllocator host_allocator(host_memory_.get());
-    host_buffers_ = lay_out_lanes(lay_out_host_buffers, layout_, decode_rows, host_allocator);
+    for (int lane = 0; lane < device::kMostLanes; ++lane)
+      lanes_.emplace_back(device_, layout_, lane_rows(lane, decode_rows));
   }
 
   std::vector<ExpertRead> first_reads() const override { return cache_.first_reads(); }
@@ -86,8 +98,8 @@ class OffloadStore final : public ExpertStore {
   void start() override {
     const bool cpu_can_prefill = prepare_cpu();
     const MissRates rates = pin() ? choose_rates() : kCpuAlone;
-    for (int lane = 0; lane < 2; ++lane)
-      handlers_.emplace_back(cache_, *cpu_, host_buffers_[lane], device_buffers_[lane].staging_slots, rates);
+    for (const LaneBuffers& lane : lanes_)
+      handlers_.emplace_back(cache_, *cpu_, lane.host, lane.device.staging_slots, rates);
     channel_ =
         may_poll() ? open_polling_channel(backend_, handlers_) : open_blocking_channel(backend_, handlers_.front());
     prefetcher_ = std::make_unique<ExpertPrefetcher>(cache_, device_);
@@ -129,7 +141,7 @@ class OffloadStore final : public ExpertStore {
     channel_->begin_step();
     step_watch_ = {};
     const Lock lock(cache_.mutex);
-    cache_.counters.two_lane_steps += lanes - 1;
+    cache_.counters.extra_lanes += lanes - 1;
     miss_seconds_before_step_ = cache_.counters.miss_seconds;
     return lanes;
   }
@@ -139,6 +151,10 @@ class OffloadStore final : public ExpertStore {
     for (MissHandler& handler : handlers_) handler.end_step();
     const double fraction = (counters().miss_seconds - miss_seconds_before_step_) / step_watch_.seconds();
     miss_fraction_ += (fraction - miss_fraction_) / kRememberedSteps;
+    {
+      const Lock lock(cache_.mutex);
+      cache_.directory.set_miss_fraction(miss_fraction_);
+    }
     prefetcher_->reconsider();
   }
   void begin_prefill(int rows) override {
@@ -180,10 +196,12 @@ class OffloadStore final : public ExpertStore {
     return false;
   }
 
-  // With the disk in use, the host's slots may be too few for two layers' misses at once.
+  // With the disk in use, the host's slots may be too few for several layers' misses at once.
   int choose_lanes(const StepSize& size) const {
     if (size.sequences < 2 || size.rows > kMostLaneRows || uses_disk_ || !channel_->can_be_captured()) return 1;
-    return std::min(size.most_lanes, options_.lanes.value_or(miss_fraction_ > kLeastMissFractionForLanes ? 2 : 1));
+    const auto paying =
+        std::ranges::lower_bound(kMissFractionsForLanes, miss_fraction_) - kMissFractionsForLanes.begin();
+    return std::min({size.most_lanes, size.sequences, options_.lanes.value_or(1 + static_cast<int>(paying))});
   }
 
   // Returns whether the CPU can compute prefill rows too.
@@ -221,7 +239,7 @@ class OffloadStore final : public ExpertStore {
   }
 
   ops::MissReportArgs report(int layer, const ops::ExpertMlpArgs& args) const {
-    return {layer, layout_.complete(args, layer, nullptr), host_buffers_[lane_], device_buffers_[lane_],
+    return {layer, layout_.complete(args, layer, nullptr), lanes_[lane_].host, lanes_[lane_].device,
             static_cast<uint64_t>(std::chrono::nanoseconds(options_.timeout).count())};
   }
 
@@ -280,10 +298,7 @@ class OffloadStore final : public ExpertStore {
   bool cpu_shares_ = false;    // the prefill batch
   bool link_is_busy_ = false;  // with copies for its next layer
 
-  device::DeviceArray<std::byte> device_memory_;
-  std::array<ops::DeviceMissBuffers, 2> device_buffers_;  // by lane
-  device::Buffer host_memory_ = device::no_buffer();
-  std::array<ops::HostMissBuffers, 2> host_buffers_;
+  std::deque<LaneBuffers> lanes_;
   std::deque<MissHandler> handlers_;
   int lane_ = 0;
   Stopwatch step_watch_;
@@ -299,9 +314,10 @@ class OffloadStore final : public ExpertStore {
 }  // namespace
 
 uint64_t offload_scratch_bytes(const ExpertLayout& layout, int decode_rows) {
-  BumpAllocator counter;
-  lay_out_lanes(lay_out_device_buffers, layout, decode_rows, counter);
-  return counter.used() + CpuPrefill::device_bytes(layout, ExpertPrefetcher::most_short_rows(layout));
+  uint64_t bytes = CpuPrefill::device_bytes(layout, ExpertPrefetcher::most_short_rows(layout));
+  for (int lane = 0; lane < device::kMostLanes; ++lane)
+    bytes += bytes_of(lay_out_device_buffers, layout, lane_rows(lane, decode_rows));
+  return bytes;
 }
 
 std::unique_ptr<ExpertStore> make_offload_store(ops::Backend& backend, ExpertLayout layout,

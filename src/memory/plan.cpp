@@ -36,11 +36,10 @@ int64_t offered(const Budget& budget, int64_t spare, int percent) {
 
 int pages_for(int tokens) { return ceil_div(tokens, kBlockTokens); }
 
-// What a low-VRAM plan has in host memory in place of the device's.
+// What is in host memory in place of the device's.
 int64_t moved_to_host(const MemoryRequirements& required) {
-  if (!required.low_vram) return 0;
-  return static_cast<int64_t>(required.low_vram->host_weight_bytes +
-                              pages_for(required.window.value_or(1)) * required.page_bytes);
+  const uint64_t pages = required.low_vram ? pages_for(required.window.value_or(1)) : 0;
+  return static_cast<int64_t>(required.host_weight_bytes + pages * required.page_bytes);
 }
 
 class Planner {

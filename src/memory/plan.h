@@ -27,11 +27,9 @@ struct Budget {
   uint64_t bytes() const { return limit.value_or(free_bytes); }
 };
 
-// For a GPU that has no room for a useful window otherwise. Host memory holds most of each page, and the weights that
-// are read sparsely or seldom.
+// For a GPU that has no room for a useful window otherwise. Host memory holds most of each page.
 struct LowVramNeeds {
   uint64_t resident_page_bytes = 0;  // the part of a page that stays on the device
-  uint64_t host_weight_bytes = 0;    // which are not among dense_bytes
   int fewest_slots = 0;              // on the device, which may be under a layer's experts
   uint64_t desktop_bytes = 0;        // of the device, left for other programs to grow into
 };
@@ -44,9 +42,10 @@ struct MemoryRequirements {
   bool unified = false;  // those two are one memory, and either limit is for all that is taken of it
 
   uint64_t dense_bytes = 0;
-  uint64_t tower_bytes = 0;    // the vision tower's part of the dense weights
-  uint64_t media_bytes = 0;    // of host memory, for the tower's outputs
-  uint64_t request_bytes = 0;  // of host memory, for requests in progress
+  uint64_t host_weight_bytes = 0;  // that a GPU reads from host memory, and which are not among those
+  uint64_t tower_bytes = 0;        // the vision tower's part of the dense weights
+  uint64_t media_bytes = 0;        // of host memory, for the tower's outputs
+  uint64_t request_bytes = 0;      // of host memory, for requests in progress
   uint64_t expert_bytes = 0;
   uint64_t slot_bytes = 0;  // room for the largest expert
   int experts = 0;          // in all

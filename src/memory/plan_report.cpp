@@ -44,14 +44,15 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
                                 tiers.fewest_device_slots));
   }
   if (gpu && !required.unified) {
-    lines.push_back(fmt::format("host memory: {}prefix cache {}; {}",
+    const uint64_t dense = required.host_weight_bytes;
+    lines.push_back(fmt::format("host memory: {}{}prefix cache {}; {}",
+                                dense > 0 ? fmt::format("dense weights {}, ", format_bytes(dense)) : "",
                                 plan.tiers ? experts(tiers.host_slots) + ", " : "",
                                 pages(plan.host_pages, required.page_bytes), describe(required.host_memory)));
   }
   if (required.low_vram) {
-    lines.push_back(fmt::format("low VRAM: host memory also has the keys and values, {}, and {} of the dense weights",
-                                pages(plan.pages, required.page_bytes),
-                                format_bytes(required.low_vram->host_weight_bytes)));
+    lines.push_back(
+        fmt::format("low VRAM: host memory also has the keys and values, {}", pages(plan.pages, required.page_bytes)));
   }
   if (required.tower_bytes > 0) {
     lines.push_back(fmt::format("vision: the tower is {} of those weights, and encoded media has {} of host memory",
@@ -90,7 +91,7 @@ std::vector<MemoryUse> memory_uses(const MemoryRequirements& required, const Mem
   }
   return {device,
           {.budget_bytes = required.host_memory.bytes(),
-           .dense_bytes = required.low_vram ? required.low_vram->host_weight_bytes : 0,
+           .dense_bytes = required.host_weight_bytes,
            .expert_bytes = tiers.host_slots * required.slot_bytes,
            .cache_bytes = (plan.host_pages + (required.low_vram ? plan.pages : 0)) * required.page_bytes,
            .media_bytes = required.media_bytes,

@@ -76,14 +76,20 @@ void ForwardBatch::cut_chunks() {
   }
 }
 
-std::array<TokenChunk, 2> ForwardBatch::halves() const {
+std::vector<TokenChunk> ForwardBatch::split(int parts) const {
   const int32_t* sequences = inputs_.host() + ptrdiff_t{2} * count_;
-  int middle = 0;
+  std::vector<int> starts{0};
   for (int row = 1; row < count_; ++row) {
-    if (sequences[row] != sequences[row - 1] && std::abs(2 * row - count_) < std::abs(2 * middle - count_))
-      middle = row;
+    if (sequences[row] != sequences[row - 1]) starts.push_back(row);
   }
-  return {chunk_of(0, middle), chunk_of(middle, count_ - middle)};
+  const size_t runs = starts.size();
+  starts.push_back(count_);
+  std::vector<TokenChunk> chunks;
+  for (int part = 0; part < parts; ++part) {
+    const int first = starts[part * runs / parts];
+    chunks.push_back(chunk_of(first, starts[(part + 1) * runs / parts] - first));
+  }
+  return chunks;
 }
 
 void ForwardBatch::upload() {

@@ -59,8 +59,8 @@ class ForwardBatch {
   int rows() const { return count_; }
   int sequences() const { return sequences_; }
   std::span<const TokenChunk> chunks() const { return chunks_; }
-  // A decode batch of several sequences in two parts, as even as they can be with no sequence in both.
-  std::array<TokenChunk, 2> halves() const;
+  // A decode batch in parts with even shares of its sequences, of which it must have at least as many.
+  std::vector<TokenChunk> split(int parts) const;
   Bf16* normed() const { return normed_.data(); }
 
  private:

@@ -14,7 +14,7 @@ int most_chunk_rows(const ModelLimits& limits) { return std::max(chunk_rows(limi
 int max_blocks(const ModelLimits& limits) { return ceil_div(limits.window, kBlockTokens); }
 
 bool is_offloaded(const ModelLimits& limits) { return limits.tiers && limits.tiers->device_slots > 0; }
-// Ranks exchange their sums in one order, which two lanes would not keep.
+// Ranks exchange their sums in one order, which several lanes would not keep.
 int lane_rows(const ModelLimits& limits) {
   return is_offloaded(limits) && limits.shard.layout.ranks() == 1 ? std::min(experts::kMostLaneRows, limits.decode_rows)
                                                                   : 0;
@@ -24,7 +24,7 @@ int lane_rows(const ModelLimits& limits) {
 TowerLimits tower_limits(const ModelLimits& limits) {
   return {.segment_rows = std::min(limits.media_rows, limits.window),
           .chunk_patches = round_up(2 * chunk_rows(limits), ops::kBlockPatches),
-          .on_host = limits.low_vram.has_value()};
+          .on_host = limits.seldom_read_on_host};
 }
 
 uint64_t tower_scratch_bytes(const checkpoint::Checkpoint& checkpoint, const ModelLimits& limits) {
@@ -93,7 +93,7 @@ LoadOptions load_options(const device::Device& device, const checkpoint::Checkpo
   const experts::ExpertLayout layout = expert_layout(checkpoint);
   const bool uses_disk = limits.tiers && memory::host_slots_lacking(layout.count(), layout.experts, *limits.tiers) > 0;
   return {.threads = threads,
-          .on_host = {limits.low_vram.has_value(), limits.low_vram && limits.low_vram->head_on_host},
+          .on_host = {limits.seldom_read_on_host, limits.low_vram && limits.low_vram->head_on_host},
           .direct_reads = uses_disk || device.info().unified_memory};
 }
 
@@ -128,7 +128,7 @@ uint64_t Model::scratch_bytes(ops::Backend& backend, const checkpoint::Checkpoin
   const checkpoint::ModelConfig& config = checkpoint.config();
   return backend.scratch_bytes(op_limits(checkpoint, limits)) +
          Decoder::bytes_needed(config, limits.shard, limits.decode_rows) +
-         Decoder::bytes_needed(config, limits.shard, lane_rows(limits)) +
+         (device::kMostLanes - 1) * Decoder::bytes_needed(config, limits.shard, lane_rows(limits)) +
          std::max(Decoder::bytes_needed(config, limits.shard, chunk_rows(limits)),
                   tower_scratch_bytes(checkpoint, limits)) +
          Head::bytes_needed(config, limits.shard, limits.decode_rows) +
@@ -164,10 +164,10 @@ Model::Model(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
       prefill_(make_batch(prefill_limits(limits))),
       decode_(make_batch(decode_limits(limits))),
       graphs_(backend.device()) {
-  if (lane_rows(limits) > 0) {
-    lane_decoder_.emplace(backend, config_, limits_.shard, nullptr, weights_.dense(), *experts_, cache_,
-                          lane_rows(limits));
-    lane_event_ = backend.device().create_event();
+  for (int lane = 1; lane < device::kMostLanes && lane_rows(limits) > 0; ++lane) {
+    lanes_.push_back({std::make_unique<Decoder>(backend, config_, limits_.shard, nullptr, weights_.dense(), *experts_,
+                                                cache_, lane_rows(limits)),
+                      backend.device().create_event()});
   }
   if (limits.media_rows > 0) {
     media_ = std::make_unique<MediaFeed>(backend, checkpoint, tower_limits(limits), limits.media_rows,
@@ -256,7 +256,8 @@ void Model::queue_step() {
   const TraceRange range("submit step");
   const int rows = decode_.rows();
   if (drafter_) drafter_->context().begin_step(rows);
-  if (experts_->begin_step({rows, decode_.sequences(), lane_decoder_ ? 2 : 1}) == 2) return queue_lanes();
+  const int lanes = experts_->begin_step({rows, decode_.sequences(), 1 + static_cast<int>(lanes_.size())});
+  if (lanes > 1) return queue_lanes(lanes);
   const auto work = [this, rows] {
     queue_inputs();
     for (int tick = 0; tick < schedule_.ticks(decode_); ++tick) queue_tick(decode_, decoder_, tick);
@@ -274,27 +275,31 @@ void Model::queue_inputs() {
 }
 
 // The lanes part after the embedding, and meet again at the head, whose weights are then read only once.
-void Model::queue_lanes() {
+void Model::queue_lanes(int lanes) {
   device::Device& device = backend_.device();
-  const std::array<TokenChunk, 2> halves = decode_.halves();
+  const std::vector<TokenChunk> parts = decode_.split(lanes);
   const auto queue_layers = [&](int lane, Decoder& decoder) {
-    const auto work = [this, &decoder, chunk = halves[lane]] {
+    const auto work = [this, &decoder, chunk = parts[lane]] {
       for (int layer = 0; layer < std::ssize(config_.layers); ++layer) {
         decoder.run_layer(chunk, layer);
         tap(chunk, layer);
       }
     };
-    graphs_.run(decode_.rows(), work, 2 * halves[1].first_row + lane);
+    const int place = decode_.rows() * experts::kMostLaneRows + parts[lane].first_row;
+    graphs_.run(parts[lane].rows.count, work, place * device::kMostLanes + lane);
   };
+  const std::span others = std::span(lanes_).first(lanes - 1);
   queue_inputs();
-  device.signal(*lane_event_);
+  for (const Lane& other : others) device.signal(*other.event);
   queue_layers(0, decoder_);
-  use_lane(1);
-  device.await(*lane_event_);
-  queue_layers(1, *lane_decoder_);
-  device.signal(*lane_event_);
+  for (int lane = 1; const Lane& other : others) {
+    use_lane(lane);
+    device.await(*other.event);
+    queue_layers(lane++, *other.decoder);
+    device.signal(*other.event);
+  }
   use_lane(0);
-  device.await(*lane_event_);
+  for (const Lane& other : others) device.await(*other.event);
   head_.project(decode_.normed(), decode_.rows());
 }
 

@@ -20,8 +20,8 @@
 
 namespace sluice::model {
 
-// For a GPU that is short of memory: the embedding, the tower's matrices and the sparse layers' keys and values are in
-// pinned host memory. Only for a lone rank.
+// For a GPU that is short of memory: the sparse layers' keys and values are in pinned host
+// memory. Only for a lone rank.
 struct LowVram {
   int cached_blocks = 0;      // as in memory::HostKvSizes
   bool head_on_host = false;  // too, so that every step reads it over the link
@@ -46,6 +46,7 @@ struct ModelLimits {
   int media_rows = 0;           // of the media cache, and so the most in a segment; with none, the tower is not loaded
   checkpoint::RankShard shard;  // with other ranks, the checkpoint holds only this shard
   bool overlap_stages = true;   // as in model/parallel/pipeline_schedule.h; only if no rank has tiers
+  bool seldom_read_on_host = false;  // the embedding and the tower's matrices, which leaves their room to experts
   std::optional<LowVram> low_vram;
   std::optional<std::string> routing_trace;  // a file to record; only for a lone rank
 };
@@ -114,7 +115,7 @@ class Model {
  private:
   void queue_step();
   void queue_inputs();
-  void queue_lanes();
+  void queue_lanes(int lanes);
   void use_lane(int lane);
   void queue_tick(const ForwardBatch& batch, Decoder& decoder, int tick);
   void tap(const TokenChunk& chunk, int layer);
@@ -136,8 +137,11 @@ class Model {
   memory::KvCache cache_;
   Decoder decoder_;  // for decode, which must run while the vision tower borrows prefill's scratch
   Decoder prefill_decoder_;
-  std::optional<Decoder> lane_decoder_;  // for a step's second lane
-  std::unique_ptr<device::Event> lane_event_;
+  struct Lane {
+    std::unique_ptr<Decoder> decoder;
+    std::unique_ptr<device::Event> event;
+  };
+  std::vector<Lane> lanes_;  // of a step, after its first
   std::unique_ptr<MediaFeed> media_;
   Head head_;
   PipelineSchedule schedule_;

@@ -32,7 +32,7 @@ struct OpLimits {
   int vocabulary = 0;
   bool trellis = false;  // a trellis matrix may then have 2 * widest_input rows, or any number if its output is fp32
   int64_t prefill_inputs = 0;  // the most values in a prefill matmul's input, where the above allow too few
-  int lane_rows = 0;           // of the second lane, if there is one
+  int lane_rows = 0;           // of each lane but the first, if there are any
 };
 
 }  // namespace sluice::ops

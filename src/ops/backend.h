@@ -54,8 +54,8 @@ class Backend {
   // Allocates that scratch, in place of any earlier. It must come before the first operation.
   virtual void reserve(const OpLimits& limits) = 0;
 
-  // Sends later operations, and the device's own work, to the queue of lane 0 or 1. Each lane has its own scratch, so
-  // their work may overlap. Lane 1 takes only decode rows, up to OpLimits::lane_rows.
+  // Sends later operations, and the device's own work, to the queue of a lane. Each lane has its own scratch, so
+  // their work may overlap. Those after lane 0 take only decode rows, up to OpLimits::lane_rows.
   virtual void use_lane(int /*lane*/) {}
 
   virtual void gather(const GatherArgs& args) = 0;

@@ -7,13 +7,15 @@
 //   post_picks     sends the picks and their rows
 //   (other work, more than the overlapped matmul)   writes a plan, and sets `planned`
 //   receive_plan   waits for the plan
-//   expert_mlp     kWhole, on plan.whole()          computes its picks, and sets `finished`
-//   collect_picks  fetches down matrices, then waits for the host's results and copies them
+//   expert_mlp     kWhole, on plan.whole()          sets `started`, computes its picks, and sets `finished`
+//   collect_picks  fetches down matrices once it has started, then waits for its results and copies them
 //   expert_mlp     kDown, on plan.down()
 //
 // A picked expert is computed in one of three ways. With a `whole` address, all by the device. With a `down` address,
 // its gated matmul by the host while the device fetches its down matrix to a staging slot. With neither, all by the
 // host.
+//
+// The host serves one lane at a time. A fetch that did not wait for its lane's turn would slow the one being served.
 //
 // A wait that times out sets `timed_out`. From then on nothing waits, plans are empty, and results are meaningless.
 
@@ -45,6 +47,7 @@ struct MissSignals {
   Swiglu swiglu;
   uint32_t timed_out = 0;
   alignas(128) uint32_t planned = 0;
+  alignas(128) uint32_t started = 0;
   alignas(128) uint32_t finished = 0;
 };
 
@@ -61,6 +64,7 @@ struct HostMissBuffers {
 // The device's own counters, which start as zeros.
 struct MissState {
   uint32_t posts;
+  uint32_t started;  // the last post whose fetch may begin
   uint32_t timed_out;
 };
 

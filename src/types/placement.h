@@ -46,7 +46,7 @@ struct ExpertCounters {
   int64_t shared = 0;     // in part by the CPU, and in part by the GPU
   int64_t over_link = 0;  // by the GPU, which read them from host memory
 
-  int64_t two_lane_steps = 0;
+  int64_t extra_lanes = 0;  // that steps have had beyond their first
 
   // The absent experts of prefill batches, by who computed them.
   int64_t prefill_copies = 0;
@@ -67,7 +67,7 @@ struct ExpertCounters {
             on_cpu - earlier.on_cpu,
             shared - earlier.shared,
             over_link - earlier.over_link,
-            two_lane_steps - earlier.two_lane_steps,
+            extra_lanes - earlier.extra_lanes,
             prefill_copies - earlier.prefill_copies,
             prefill_on_cpu - earlier.prefill_on_cpu,
             promotions - earlier.promotions,

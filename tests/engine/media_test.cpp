@@ -52,6 +52,7 @@ TEST_P(Media, BitsAreTheSameWithTheTowerOnTheHost) {
   start_seeing(512);
   const Transcript usual = alone(seeing);
   model::ModelLimits limits = model_->limits();
+  limits.seldom_read_on_host = true;
   limits.low_vram.emplace();
   start(limits);
   EXPECT_EQ(alone(seeing), usual);

@@ -135,7 +135,7 @@ TEST_P(Store, ExclusiveTiersSwapAndNeverReadTheDisk) {
     EXPECT_GT(count, 0);
   }
   EXPECT_EQ(done.disk_reads, 0);
-  EXPECT_EQ(done.two_lane_steps > 0, backend().capabilities().host_polling);
+  EXPECT_EQ(done.extra_lanes > 0, backend().capabilities().host_polling);
 }
 
 TEST_P(Store, FewerSlotsThanALayerHasExperts) {

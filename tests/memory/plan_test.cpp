@@ -177,7 +177,7 @@ void expect_within_budgets(const MemoryRequirements& required, const MemoryPlan&
                 : required.resident_scratch_bytes + required.expert_bytes + pages;
   const uint64_t host = tiers.host_slots * required.slot_bytes +
                         (plan.host_pages + (required.low_vram ? plan.pages : 0)) * required.page_bytes +
-                        low.host_weight_bytes + (gpu ? kHeadroom : device);
+                        required.host_weight_bytes + (gpu ? kHeadroom : device);
   EXPECT_LE(gpu ? device : 0, required.gpu_memory.limit.value_or(required.gpu_memory.free_bytes));
   EXPECT_LE(host, required.host_memory.limit.value_or(required.host_memory.free_bytes));
   if (required.unified) {
@@ -201,8 +201,9 @@ TEST(Plan, EveryPlanStaysWithinItsBudgets) {
     if (random() % 3 == 0) required.gpu_memory.limit = required.gpu_memory.free_bytes / 4 * 3;
     if (random() % 3 == 0) required.host_memory.limit = required.host_memory.free_bytes / 4 * 3;
     if (required.window && !required.gpu.empty() && !required.unified && random() % 3 == 0) {
-      required.low_vram = {required.page_bytes / 9, 4 * kGiB, random() % 2 == 0 ? 8 : 128, random() % 2 * kGiB};
+      required.low_vram = {required.page_bytes / 9, random() % 2 == 0 ? 8 : 128, random() % 2 * kGiB};
     }
+    if (!required.gpu.empty() && !required.unified) required.host_weight_bytes = random() % 2 * 4 * kGiB;
     SCOPED_TRACE(trial);
     try {
       expect_within_budgets(required, plan_memory(required));

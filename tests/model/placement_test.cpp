@@ -55,6 +55,7 @@ class Placement : public ops::BackendTest {
     limits.tiers = tiers;
     limits.offload.rates = rates;
     limits.offload.lanes = lanes_;
+    limits.seldom_read_on_host = lanes_ > 1;
     const Outcome placed = converse(limits, backend());
     EXPECT_EQ(placed.prints.size(), resident.prints.size());
     EXPECT_TRUE(same_rows(placed.prints, resident.prints));
@@ -133,7 +134,7 @@ TEST_P(Placement, SanitizeTwoLanesAndAPrefillThatTheCpuShares) {
   experts::MissRates rates = kBalanced;
   rates.prefill = rates.prefill_more_rows = 8;
   const ExpertCounters done = expect_same_bits(kFewest, rates);
-  EXPECT_EQ(done.two_lane_steps, backend().capabilities().host_polling ? 2 : 0);
+  EXPECT_EQ(done.extra_lanes, backend().capabilities().host_polling ? 2 : 0);
   // The CPU has no model of Vulkan's cooperative matrices.
   EXPECT_EQ(done.prefill_on_cpu > 0, backend().description().find("cooperative") == std::string::npos);
 }

@@ -244,8 +244,8 @@ void add_bench_command(CLI::App& app) {
   add_count(command, "--repeats", options->repeats, 1, 1000, "Runs of each test, whose median is given (default: 3)");
   add_count(command, "--gpu-experts", options->engine.gpu_expert_percent, 1, 100,
             "Keep this percentage of the experts on the GPU, and only the rest in host memory");
-  add_count(command, "--lanes", options->engine.lanes, 1, 2,
-            "Run an offloaded step as 1 lane or as 2 (default: as pays)");
+  add_count(command, "--lanes", options->engine.lanes, 1, device::kMostLanes,
+            "Split an offloaded step into at most this many lanes (default: as pays)");
   command.add_flag("--json", options->json, "Print the results as JSON");
   add_engine_flags(command, options->engine);
   command.callback([options] { bench(*options); });

@@ -75,6 +75,7 @@ model::ModelLimits first_limits(const checkpoint::Checkpoint& own, const EngineO
           .routing = options.routing,
           .media_rows = required.loads_tower ? sizes.media_rows : 0,
           .shard = required.shard,
+          .seldom_read_on_host = required.memory.host_weight_bytes > 0,
           .low_vram = required.low_vram ? std::optional(model::LowVram{sizes.cached_blocks, sizes.head_on_host})
                                         : std::nullopt};
 }
@@ -133,23 +134,29 @@ EngineRequirements requirements_with(EngineRequirements required, ops::Backend& 
   return required;
 }
 
-// Moves to the host what model::LowVram says. `required.low_vram` has already sized the scratch.
+// The embedding and the tower's matrices, which are read sparsely or seldom, and the head if it must go too.
+void move_weights_to_host(EngineRequirements& required, const checkpoint::Checkpoint& own, bool with_head) {
+  memory::MemoryRequirements& memory = required.memory;
+  memory.host_weight_bytes = model::Weights::host_bytes(own, {.embedding = true, .head = with_head});
+  if (required.loads_tower) {
+    const model::TowerWeights tower = model::measure_tower(own);
+    memory.host_weight_bytes += tower.matrix_bytes;
+    memory.resident_scratch_bytes += tower.largest_layer_matrix_bytes();
+    memory.tiered_scratch_bytes += tower.largest_layer_matrix_bytes();
+  }
+  memory.dense_bytes -= memory.host_weight_bytes;
+}
+
+// `required.low_vram` has already sized the scratch.
 void move_to_host(EngineRequirements& required, const checkpoint::Checkpoint& own, const EngineOptions& options) {
   const LowVramSizes& sizes = *required.low_vram;
   memory::MemoryRequirements& memory = required.memory;
-  uint64_t moved = model::Weights::host_bytes(own, {.embedding = true, .head = sizes.head_on_host});
-  if (required.loads_tower) {
-    const model::TowerWeights tower = model::measure_tower(own);
-    moved += tower.matrix_bytes;
-    memory.tiered_scratch_bytes += tower.largest_layer_matrix_bytes();
-  }
+  move_weights_to_host(required, own, sizes.head_on_host);
   const bool whole_layer = sizes.chunks > 1;
-  memory.dense_bytes -= moved;
   memory.window = options.max_model_len.value_or(std::min(sizes.window, memory.longest_window));
   memory.low_vram = {
       .resident_page_bytes =
           model::Model::page_layout(own.config(), options.cache_format, required.drafter.get()).resident_bytes(),
-      .host_weight_bytes = moved,
       .fewest_slots = whole_layer ? memory.layer_experts : std::min(memory.layer_experts, kFewestLowVramSlots),
       .desktop_bytes = whole_layer && !memory.gpu_memory.limit ? kDesktopBytes : 0};
 }
@@ -178,7 +185,9 @@ class Chooser {
     const std::optional<memory::MemoryPlan> plan = try_plan(usual);
     const bool is_useful =
         plan && (options.max_model_len || plan->window >= std::min(memory::kUsefulWindow, usual.memory.longest_window));
-    if (options.low_vram == LowVramUse::kOff || (options.low_vram == LowVramUse::kAuto && is_useful)) return usual;
+    if (options.low_vram == LowVramUse::kOff || (options.low_vram == LowVramUse::kAuto && is_useful)) {
+      return plan && plan->tiers ? with_more_slots(usual) : usual;
+    }
 
     EngineRequirements low = find_low_vram(drafter);
     if (may_drop(drafter) && !do_drafts_pay(low)) low = dropping(drafter, find_low_vram(nullptr));
@@ -199,6 +208,13 @@ class Chooser {
     move_to_host(required, own, options);
     if (!backend.device().is_gpu()) required.memory.tiered_scratch_bytes += kScratchBeyondCpusBytes;
     return required;
+  }
+
+  // An offloaded plan misses a tenth less with the room of the weights that are seldom read.
+  EngineRequirements with_more_slots(const EngineRequirements& offloaded) const {
+    EngineRequirements moved = offloaded;
+    move_weights_to_host(moved, own, /*with_head=*/false);
+    return try_plan(moved) ? moved : offloaded;
   }
 
   // The first that fits, or else the smallest. No expert goes to the disk for the sake of a long default window.

@@ -49,6 +49,7 @@ void collect_picks(const MissReportArgs& args) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
   const size_t down_bytes = work.shape.down.bytes();
+  if (plan.fetched()[0] != nullptr && !await_host(args, args.host.signals->started)) return;
   for (int staging_slot = 0; staging_slot < kStagingSlots && plan.fetched()[staging_slot] != nullptr; ++staging_slot) {
     std::copy_n(plan.fetched()[staging_slot], down_bytes, args.device.staging_slots + staging_slot * down_bytes);
   }

@@ -113,9 +113,9 @@ class CudaBackend final : public Backend {
  private:
   uint64_t queued() { return device_.stream().uses(); }
 
-  std::array<Context, 2> lay_out_lanes(OpLimits limits, BumpAllocator& allocator) const {
-    std::array lanes{context_, context_};
-    for (Context& lane : std::span(lanes).first(limits.lane_rows > 0 ? 2 : 1)) {
+  std::vector<Context> lay_out_lanes(OpLimits limits, BumpAllocator& allocator) const {
+    std::vector lanes(limits.lane_rows > 0 ? device::kMostLanes : 1, context_);
+    for (Context& lane : lanes) {
       lane.limits = limits;
       lane.rotation_scratch = allocator.take<std::byte>(rotation_scratch(limits));
       lane.gemm_scratch = allocator.take<std::byte>(gemm_scratch_bytes_(limits));
@@ -137,7 +137,7 @@ class CudaBackend final : public Backend {
   CudaDevice device_;
   device::Buffer scratch_ = device::no_buffer();
   Context context_;  // of the lane in use
-  std::array<Context, 2> lanes_;
+  std::vector<Context> lanes_;
   OverlapTracker overlap_;
   CudaVision vision_{context_};
   CudaDraftOps draft_ops_{context_};

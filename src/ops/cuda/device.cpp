@@ -82,8 +82,8 @@ void CudaStream::await(device::Event& event) {
 
 void CudaStream::synchronize() { check_cuda(cudaStreamSynchronize(use()), "finish its work"); }
 
-CudaDevice::CudaDevice(int gpu, bool graphs)
-    : index_(gpu % visible_gpus()), graphs_(graphs), streams_{CudaStream(index_), CudaStream(index_)} {
+CudaDevice::CudaDevice(int gpu, bool graphs) : index_(gpu % visible_gpus()), graphs_(graphs) {
+  for (int lane = 0; lane < device::kMostLanes; ++lane) streams_.emplace_back(index_);
   check_cuda(cudaGetDeviceProperties(&properties_, index_), "describe the GPU");
   int has_timeout = 0;
   check_cuda(cudaDeviceGetAttribute(&has_timeout, cudaDevAttrKernelExecTimeout, index_), "describe the GPU");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <deque>
 
 #include <array>
 
@@ -61,7 +62,7 @@ class CudaDevice final : public device::Device {
  private:
   int index_;
   bool graphs_;
-  std::array<CudaStream, 2> streams_;
+  std::deque<CudaStream> streams_;  // by lane
   int lane_ = 0;
   cudaDeviceProp properties_{};
   device::DeviceInfo info_;

@@ -117,6 +117,7 @@ TEST_P(Caching, PagesAreTheSameWithKeysAndValuesOnTheHost) {
   const std::vector<Transcript> expected = fresh({first, second});
   const model::ModelLimits usual{.prefill_rows = 300, .sequences = 2, .window = 640, .pages = 5, .host_pages = 8};
   model::ModelLimits low = usual;
+  low.seldom_read_on_host = true;
   low.low_vram = {.cached_blocks = 5};
   start(usual, folder_.path());
   EXPECT_TRUE(gives(first, expected[0], 0));

@@ -83,20 +83,27 @@ class Drafts : public SchedulerFixture {
   std::unique_ptr<checkpoint::DrafterCheckpoint> drafter_;
 };
 
-TEST_P(Drafts, AreTheSameInTwoLanes) {
+TEST_P(Drafts, AreTheSameInAnyNumberOfLanes) {
   SLOW_UNDER_SANITIZERS();
-  model::ModelLimits limits{.prefill_rows = 256, .sequences = 2, .window = 256, .pages = 4};
+  model::ModelLimits limits{.prefill_rows = 256, .sequences = 4, .window = 256, .pages = 8};
+  std::vector<int64_t> extra_lanes;
   const auto converse = [&](int lanes) {
     limits.tiers = {.device_slots = 8, .fewest_device_slots = 8, .host_slots = 16};
     limits.offload = {.rates = experts::MissRates{.cpu = 2, .cpu_more_rows = 8, .link = 1, .fetch = 1}, .lanes = lanes};
     start_with(checkpoint::DrafterKind::kDspark, limits);
     const Transcript& first = add(hot(30, 40, 1, 3));
     const Transcript& second = add(hot(20, 40, 2, 2));
+    const Transcript& third = add(hot(25, 30, 3, 1));
+    const Transcript& fourth = add(hot(10, 20, 4, 2));
     drain();
-    EXPECT_EQ(model_->expert_counters().two_lane_steps > 0, lanes == 2 && backend().capabilities().host_polling);
-    return std::tuple(first, second, drafts().accepted);
+    extra_lanes.push_back(model_->expert_counters().extra_lanes);
+    return std::tuple(first, second, third, fourth, drafts().accepted);
   };
-  EXPECT_TRUE(converse(1) == converse(2));
+  const auto in_one_lane = converse(1);
+  EXPECT_TRUE(converse(2) == in_one_lane);
+  EXPECT_TRUE(converse(4) == in_one_lane);
+  EXPECT_EQ(extra_lanes[0], 0);
+  EXPECT_EQ(extra_lanes[1] > 0 && extra_lanes[2] > extra_lanes[1], backend().capabilities().host_polling);
   EXPECT_GT(drafts().accepted[0], 0);
 }
 

@@ -12,6 +12,8 @@ constexpr int kPostThreads = 1024;
 constexpr int kPlanThreads = 288;  // one address each, for 128 experts
 constexpr int kCollectBlocks = 32;
 constexpr int kCollectThreads = 512;
+// These keep 256 KiB in flight, which fills the link. More would only queue before the other lanes' polls.
+constexpr int kFetchThreads = 128;
 constexpr int kFetchDepth = 4;
 constexpr int kValuesPerChunk = sizeof(uint4) / sizeof(Bf16);
 
@@ -92,8 +94,9 @@ __global__ void __launch_bounds__(kPlanThreads) receive_kernel(MissReportArgs ar
 
 // All the blocks together. Loads past the end must be left out, not clamped: PCIe serializes reads of one address.
 __device__ __forceinline__ void fetch(uint4* to, const uint4* from, int chunks) {
-  constexpr int kThreads = kCollectBlocks * kCollectThreads;
-  for (int first = blockIdx.x * kCollectThreads + threadIdx.x; first < chunks; first += kFetchDepth * kThreads) {
+  constexpr int kThreads = kCollectBlocks * kFetchThreads;
+  if (threadIdx.x >= kFetchThreads) return;
+  for (int first = blockIdx.x * kFetchThreads + threadIdx.x; first < chunks; first += kFetchDepth * kThreads) {
     uint4 values[kFetchDepth];
 #pragma unroll
     for (int i = 0; i < kFetchDepth; ++i) {
@@ -104,6 +107,19 @@ __device__ __forceinline__ void fetch(uint4* to, const uint4* from, int chunks) 
       if (first + i * kThreads < chunks) to[first + i * kThreads] = values[i];
     }
   }
+}
+
+// Block 0 alone asks the host, for the same reason. After a time-out the fetch goes ahead, and is not used.
+__device__ __forceinline__ void await_turn(const MissReportArgs& args) {
+  volatile uint32_t& started = args.device.state->started;
+  const uint32_t post = __ldcg(&args.device.state->posts);
+  if (blockIdx.x == 0) {
+    await_host(args, args.host.signals->started);
+    if (threadIdx.x == 0) started = post;
+    return;
+  }
+  while (threadIdx.x == 0 && started != post) __nanosleep(200);
+  __syncthreads();
 }
 
 __device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width) {
@@ -122,6 +138,7 @@ __global__ void __launch_bounds__(kCollectThreads) collect_kernel(MissReportArgs
   for (int staging_slot = 0; staging_slot < kStagingSlots; ++staging_slot) {
     const Address from = __ldcg(addresses(plan.fetched()) + staging_slot);
     if (from == 0) break;
+    if (staging_slot == 0) await_turn(args);
     fetch(reinterpret_cast<uint4*>(args.device.staging_slots + staging_slot * down_bytes),
           reinterpret_cast<const uint4*>(from), static_cast<int>(down_bytes / sizeof(uint4)));
   }
