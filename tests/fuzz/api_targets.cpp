@@ -82,9 +82,11 @@ void check_events(std::string_view stream) {
   }
 }
 
-void check_answer(api::Answer& answer) {
+// `run_engine` answers what has been submitted. A compaction submits its reply only after the summary.
+void check_answer(api::Answer& answer, const std::function<void()>& run_engine) {
   std::string bytes;
   for (int attempt = 0; attempt < 1000; ++attempt) {
+    run_engine();
     const api::AnswerPart part = answer.take();
     if (part.error) throw api::ApiError(*part.error);
     bytes += part.bytes;
@@ -127,12 +129,15 @@ void exchange(Endpoint endpoint, std::string_view body) {
   };
   blaming_the_client([&] { answer = endpoint({model, body, [] {}}).prepare(); });
   std::vector<TokenId> reply;
-  for (RequestId id = 0; id < submitted; ++id) {
-    const engine::GenerationRequest request = engine.request(id);
-    if (id == 0) reply = write_reply(request, tokenizer, body);
-    engine.send(id, whole_reply(request, reply));
-  }
-  blaming_the_client([&] { check_answer(*answer); });
+  RequestId answered = 0;
+  const auto run_engine = [&] {
+    for (const RequestId first = answered; answered < submitted; ++answered) {
+      const engine::GenerationRequest request = engine.request(answered);
+      if (answered == first) reply = write_reply(request, tokenizer, body);
+      engine.send(answered, whole_reply(request, reply));
+    }
+  };
+  blaming_the_client([&] { check_answer(*answer, run_engine); });
 }
 
 template <Endpoint endpoint>

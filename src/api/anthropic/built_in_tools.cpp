@@ -12,8 +12,8 @@
 namespace sluice::api {
 namespace {
 
-constexpr auto kHostedFamilies = std::to_array<std::string_view>(
-    {"web_search", "web_fetch", "code_execution", "advisor", "tool_search", "mcp_toolset"});
+constexpr auto kHostedFamilies =
+    std::to_array<std::string_view>({"web_search", "web_fetch", "code_execution", "advisor", "mcp_toolset"});
 
 // A member of a toolset, or a command of a single tool.
 struct Action {
@@ -177,7 +177,8 @@ void describe_screen(const Field& tool, ToolDefinition& computer) {
 std::vector<AnthropicTool> read_anthropic_built_in(const Field& tool) {
   const std::string& type = tool["type"].string();
   if (std::ranges::any_of(kHostedFamilies, [&type](std::string_view family) { return type.starts_with(family); }))
-    return {};
+    return {{hosted_tool(tool["name"].or_else(tool["mcp_server_name"]).or_else(tool["type"]).string())}};
+  if (type.starts_with("tool_search")) return {};
   if (type.starts_with("computer_toolset_")) return read_toolset(tool, "computer", kComputerKeys, kComputerActions);
   if (type.starts_with("browser_toolset_")) return read_toolset(tool, "browser", kBrowserKeys, kBrowserActions);
 

@@ -15,7 +15,7 @@ struct AnthropicTool {
   bool may_defer = false;
 };
 
-// A toolset gives each member that is enabled, and a tool that Anthropic runs gives none. Refuses an unknown type.
+// A toolset gives each member that is enabled, and the hosted tool search gives none. Refuses an unknown type.
 std::vector<AnthropicTool> read_anthropic_built_in(const Field& tool);
 
 }  // namespace sluice::api

@@ -80,12 +80,17 @@ const std::string& text_in(const Field& block) { return block.is_string() ? bloc
 
 class HistoryReader {
  public:
-  AnthropicHistory read(const Field& body) && {
+  AnthropicHistory read(const Field& body, const std::optional<std::string>& summary) && {
     define_tools(body["tools"].items());
+    for (const Field& server : body["mcp_servers"].items()) {
+      server.free_form();
+      tools_.define(hosted_tool(server["name"].string()));
+    }
     Blocks system;
     for (const Field& block : blocks_of(body["system"])) {
       system.add(type_of(block) == "text" ? std::string(without_billing_header(text_in(block))) : read_block(block));
     }
+    system.add(tools_.take_notes());
     turns_.add_message(text::Role::kSystem, std::move(system));
 
     const Field messages = body["messages"];
@@ -95,11 +100,12 @@ class HistoryReader {
         list.rbegin(), list.rend(), [](const Field& message) { return message.object()["role"].string() == "user"; });
     for (auto message = list.begin(); message != list.end(); ++message)
       read_message(*message, message < latest_user.base());
+    if (summary) replace_turns(*summary);
     return {std::move(turns_).finish(), std::move(tools_).finish(read_choice(body["tool_choice"])), effort_};
   }
 
  private:
-  // The hosted search is skipped like the other hosted tools, and then nothing could load what is deferred.
+  // In place of the hosted tool search, every tool that it could find is listed.
   void define_tools(const std::vector<Field>& list) {
     const bool can_defer =
         std::ranges::none_of(list, [](const Field& tool) { return tool_type(tool).starts_with("tool_search"); });
@@ -138,7 +144,10 @@ class HistoryReader {
     Blocks said;
     bool has_results = false;
     for (const Field& block : blocks_of(content)) {
-      if (type_of(block) == "tool_result") {
+      if (type_of(block) == "compaction") {
+        has_results = true;
+        read_summary(block);
+      } else if (type_of(block) == "tool_result") {
         has_results = true;
         Blocks result = read_blocks(block["content"]);
         const std::string_view status = block["status"].string_or_empty();
@@ -161,9 +170,22 @@ class HistoryReader {
       turns_.add_call({.id = block["id"].string(),
                        .name = qualified_name(block["toolset_name"].string_or_empty(), block["name"].name()),
                        .arguments_json = read_past_arguments(block["input"]).json});
+    } else if (type == "compaction") {
+      read_summary(block);
     } else if (type != "redacted_thinking") {
       turns_.add_reply_content(read_block(block));
     }
+  }
+
+  // One with no content stands for a compaction that failed.
+  void read_summary(const Field& block) {
+    if (const std::string_view summary = block["content"].string_or_empty(); !summary.empty()) replace_turns(summary);
+    turns_.add_message(text::Role::kSystem, read_blocks(block["tool_changes"]));
+  }
+
+  void replace_turns(std::string_view summary) {
+    turns_.drop_turns();
+    turns_.add_summary(summary, tools_.repeat_loaded());
   }
 
   Blocks read_blocks(const Field& content) {
@@ -217,6 +239,8 @@ class HistoryReader {
 
 }  // namespace
 
-AnthropicHistory read_anthropic_history(const Field& body) { return HistoryReader().read(body); }
+AnthropicHistory read_anthropic_history(const Field& body, const std::optional<std::string>& summary) {
+  return HistoryReader().read(body, summary);
+}
 
 }  // namespace sluice::api

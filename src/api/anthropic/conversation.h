@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "api/prompt/tool_set.h"
@@ -16,6 +17,7 @@ struct AnthropicHistory {
   std::optional<Field> effort;  // from the latest system message that has one
 };
 
-AnthropicHistory read_anthropic_history(const Field& body);
+// A `summary` is read as a compaction block after the last message.
+AnthropicHistory read_anthropic_history(const Field& body, const std::optional<std::string>& summary);
 
 }  // namespace sluice::api

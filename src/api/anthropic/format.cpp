@@ -43,21 +43,33 @@ Json empty_block(const ReplyBlock& block, const ClientTools& tools) {
   return call;
 }
 
+Json compaction_block(const Json& content) { return {{"type", "compaction"}, {"content", content}}; }
+
 std::string delta_event(size_t index, std::string_view type, std::string_view key, std::string_view text) {
   return to_typed_event("content_block_delta", {{"index", index}, {"delta", {{"type", type}, {key, text}}}});
 }
 
 class AnthropicFormat final : public ReplyFormat {
  public:
-  AnthropicFormat(std::string model, ThinkingDisplay display, ClientTools tools)
-      : model_(std::move(model)), omits_thinking_(display == ThinkingDisplay::kOmitted), tools_(std::move(tools)) {}
+  AnthropicFormat(std::string model, MessageOptions options) : model_(std::move(model)), options_(std::move(options)) {}
+
+  std::string add_summary(const std::string& summary, const Usage& usage) override {
+    summary_ = summary;
+    summary_usage_ = usage;
+    const Json delta = {{"type", "compaction_delta"}, {"content", summary}};
+    return start_once(usage) +
+           to_typed_event("content_block_start", {{"index", 0}, {"content_block", compaction_block(nullptr)}}) +
+           to_typed_event("content_block_delta", {{"index", 0}, {"delta", delta}}) +
+           to_typed_event("content_block_stop", {{"index", 0}});
+  }
 
   std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
     blocks_.push(replies.front().events, true);
     Json message = empty_message(usage);
     message.update(stop_fields(replies.front().ending.value_or(Ending())));
+    message.update(closing_fields(usage));
     message.erase("content");
-    std::string content = "[";
+    std::string content = summary_ ? '[' + to_text(compaction_block(*summary_)) : "[";
     for (const ReplyBlock& block : blocks_.closed()) content += (content.size() > 1 ? "," : "") + whole_block(block);
     std::string text = to_text(message);
     append_member(text, "content", content + "]");
@@ -80,8 +92,9 @@ class AnthropicFormat final : public ReplyFormat {
     std::string events = start_once(usage);
     for (const BlockStep& step : blocks_.push(delta.events, delta.ending.has_value())) events += step_events(step);
     if (delta.ending) {
-      events +=
-          to_typed_event("message_delta", {{"delta", stop_fields(*delta.ending)}, {"usage", message_usage(usage)}});
+      Json fields = {{"delta", stop_fields(*delta.ending)}};
+      fields.update(closing_fields(usage));
+      events += to_typed_event("message_delta", fields);
     }
     return events;
   }
@@ -92,14 +105,32 @@ class AnthropicFormat final : public ReplyFormat {
 
  private:
   Json empty_message(const Usage& usage) const {
-    return {{"id", id_},
-            {"type", "message"},
-            {"role", "assistant"},
-            {"model", model_},
-            {"content", Json::array()},
-            {"stop_reason", nullptr},
-            {"stop_sequence", nullptr},
-            {"usage", message_usage(usage)}};
+    Json message = {{"id", id_},
+                    {"type", "message"},
+                    {"role", "assistant"},
+                    {"model", model_},
+                    {"content", Json::array()},
+                    {"stop_reason", nullptr},
+                    {"stop_sequence", nullptr},
+                    {"usage", message_usage(usage)}};
+    if (!options_.unavailable_tools.empty()) message["unavailable_tools"] = options_.unavailable_tools;
+    return message;
+  }
+
+  Json closing_fields(const Usage& usage) const {
+    Json fields = {{"usage", message_usage(usage)}};
+    if (summary_) {
+      Json& iterations = fields["usage"]["iterations"];
+      iterations.push_back(with_type("compaction", message_usage(summary_usage_)));
+      if (usage.prompt_tokens > 0) {
+        iterations.emplace_back(with_type("message", message_usage(usage)))["model"] = model_;
+      }
+    }
+    if (!options_.edits) return fields;
+    Json& edits = fields["context_management"]["applied_edits"] = Json::array();
+    for (const AppliedEdit& edit : *options_.edits)
+      edits.push_back({{"type", edit.type}, {edit.counted, edit.count}, {"cleared_input_tokens", edit.tokens}});
+    return fields;
   }
 
   std::string start_once(const Usage& usage) {
@@ -114,19 +145,21 @@ class AnthropicFormat final : public ReplyFormat {
     if (ending.stop_string && !ending.called_tools) reason = "stop_sequence";
     if (ending.out_of_tokens || blocks_.in_call()) reason = "max_tokens";
     if (ending.out_of_window) reason = "model_context_window_exceeded";
+    if (ending.compacted) reason = "compaction";
     return {{"stop_reason", reason}, {"stop_sequence", reason == "stop_sequence" ? Json(*ending.stop_string) : Json()}};
   }
 
+  bool omits_thinking() const { return options_.display == ThinkingDisplay::kOmitted; }
   std::string_view shown(const std::string& reasoning) const {
-    return omits_thinking_ ? std::string_view() : reasoning;
+    return omits_thinking() ? std::string_view() : reasoning;
   }
 
   // Never empty, since clients drop a thinking block that has none.
-  std::string signature(const ReplyBlock& block) const { return carry_text(omits_thinking_ ? block.text : ""); }
+  std::string signature(const ReplyBlock& block) const { return carry_text(omits_thinking() ? block.text : ""); }
 
   // As JSON text, so that a call's numbers stay as the model spelled them.
   std::string whole_block(const ReplyBlock& block) const {
-    Json json = empty_block(block, tools_);
+    Json json = empty_block(block, options_.tools);
     if (block.kind == BlockKind::kReasoning)
       json.update({{"thinking", shown(block.text)}, {"signature", signature(block)}});
     if (block.kind == BlockKind::kText) json["text"] = block.text;
@@ -138,24 +171,26 @@ class AnthropicFormat final : public ReplyFormat {
 
   std::string step_events(const BlockStep& step) const {
     const ReplyBlock& block = blocks_[step.index];
+    const size_t index = step.index + (summary_ ? 1 : 0);
     if (step.kind == BlockStep::Kind::kOpen) {
       return to_typed_event("content_block_start",
-                            {{"index", step.index}, {"content_block", empty_block(block, tools_)}});
+                            {{"index", index}, {"content_block", empty_block(block, options_.tools)}});
     }
     if (step.kind == BlockStep::Kind::kClose) {
-      std::string stop = to_typed_event("content_block_stop", {{"index", step.index}});
+      std::string stop = to_typed_event("content_block_stop", {{"index", index}});
       if (block.kind != BlockKind::kReasoning) return stop;
-      return delta_event(step.index, "signature_delta", "signature", signature(block)) + stop;
+      return delta_event(index, "signature_delta", "signature", signature(block)) + stop;
     }
-    if (block.kind == BlockKind::kText) return delta_event(step.index, "text_delta", "text", step.text);
-    if (block.kind == BlockKind::kCall) return delta_event(step.index, "input_json_delta", "partial_json", step.text);
+    if (block.kind == BlockKind::kText) return delta_event(index, "text_delta", "text", step.text);
+    if (block.kind == BlockKind::kCall) return delta_event(index, "input_json_delta", "partial_json", step.text);
     // Omitted thinking still sends its deltas, empty, so that the client sees progress.
-    return delta_event(step.index, "thinking_delta", "thinking", shown(step.text));
+    return delta_event(index, "thinking_delta", "thinking", shown(step.text));
   }
 
   std::string model_;
-  bool omits_thinking_;
-  ClientTools tools_;
+  MessageOptions options_;
+  std::optional<std::string> summary_;
+  Usage summary_usage_;
   std::string id_ = random_id("msg_");
   ReplyBlocks blocks_;
   Usage usage_at_start_;
@@ -164,8 +199,8 @@ class AnthropicFormat final : public ReplyFormat {
 
 }  // namespace
 
-std::unique_ptr<ReplyFormat> anthropic_format(std::string model, ThinkingDisplay display, ClientTools tools) {
-  return std::make_unique<AnthropicFormat>(std::move(model), display, std::move(tools));
+std::unique_ptr<ReplyFormat> anthropic_format(std::string model, MessageOptions options) {
+  return std::make_unique<AnthropicFormat>(std::move(model), std::move(options));
 }
 
 std::string anthropic_error(const ApiError& error) { return to_text(with_type("error", error_fields(error))); }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "api/anthropic/conversation.h"
+#include "api/generation/compaction.h"
 #include "api/prompt/jobs.h"
 #include "api/request/body.h"
 #include "api/request/thinking.h"
@@ -61,58 +62,102 @@ ReplyOptions read_message_options(const Field& body, const text::ReplyRules& rul
 
 struct MessageRequest {
   Delivery delivery = Delivery::kWhole;
-  ThinkingDisplay display = ThinkingDisplay::kShown;
   text::Conversation conversation;
   ReplyOptions options;
-  ClientTools tools;
-  bool asks_for_compaction = false;
+  MessageOptions output;
+  std::optional<SummaryRule> summary_rule;
 };
 
-MessageRequest read_message_request(const ApiRequest& request) {
-  const Field body = open_body(request);
+MessageRequest read_message_request(const Field& body, const ApiRequest& request,
+                                    const std::optional<std::string>& summary = {}) {
   body["model"].string_or_empty();  // any name will do, since an agent's helpers send names of their own
   MessageRequest message;
   if (body["stream"].flag()) message.delivery = Delivery::kStreamed;
-  if (body["thinking"]["display"].string_or_empty() == "omitted") message.display = ThinkingDisplay::kOmitted;
+  if (body["thinking"]["display"].string_or_empty() == "omitted") message.output.display = ThinkingDisplay::kOmitted;
   if (const Field id = body["thread"]["previous_message_id"])
     id.refuse_unsupported("send the whole history as messages");
-  AnthropicHistory history = read_anthropic_history(body);
+  AnthropicHistory history = read_anthropic_history(body, summary);
   message.conversation = conversation_of(body, history);
   message.options = read_message_options(body, history.offered.rules, request);
-  message.tools = std::move(history.offered.client_tools);
-  message.asks_for_compaction = static_cast<bool>(body["compaction"]);
-  close_body(request, body, "Messages");
+  message.output.tools = std::move(history.offered.client_tools);
+  message.output.unavailable_tools = std::move(history.offered.unavailable);
   return message;
+}
+
+void apply_edits(const Field& body, const ApiRequest& request, MessageRequest& message) {
+  ManagedContext managed = manage_context(body, message.conversation, request.model.tokenizer);
+  message.output.edits = std::move(managed.applied);
+  message.summary_rule = std::move(managed.summary);
+}
+
+MessageRequest read_edited_request(const ApiRequest& request, const std::optional<std::string>& summary, bool first) {
+  const Field body = open_body(request);
+  MessageRequest message = read_message_request(body, request, summary);
+  apply_edits(body, request, message);
+  if (first) close_body(request, body, "Messages");
+  return message;
+}
+
+// Agents shorten their history when they see this wording.
+ApiError too_long(const ContextOverflow& overflow, int window) {
+  return {400, fmt::format("prompt is too long: {} tokens > {} maximum", overflow.prompt_tokens(), window - 1),
+          overflow.code(), overflow.param()};
+}
+
+Compaction compaction_by(const SummaryRule& rule) {
+  const auto read_again = [rule](const ApiRequest& request, const std::optional<std::string>& summary) {
+    MessageRequest message = read_edited_request(request, summary, /*first=*/false);
+    if (!summary) {
+      ask_for_summary(message.conversation, message.options, request.model.generator.window(), rule.instructions);
+      message.options.max_tokens = ReplyOptions().max_tokens;  // the request's limit is for its reply
+    }
+    return chat_jobs(std::move(message.conversation), std::move(message.options), request, "messages",
+                     summary ? Overflow::kRefuse : Overflow::kDropOldest);
+  };
+  return {rule.trigger_tokens, rule.pauses, read_again};
 }
 
 }  // namespace
 
 ParsedRequest parse_message(const ApiRequest& request) {
-  MessageRequest message = read_message_request(request);
-  if (message.asks_for_compaction) {
-    throw ApiError(400, "compaction is not supported yet: ask for a summary in a user message", "unsupported_parameter",
-                   "compaction");
+  MessageRequest message = read_edited_request(request, std::nullopt, /*first=*/true);
+  ParsedJobs jobs = chat_jobs(std::move(message.conversation), std::move(message.options), request);
+  const std::shared_ptr<ReplyFormat> format = anthropic_format(request.model.name, std::move(message.output));
+  ParsedRequest parsed{jobs.needs};
+  if (message.summary_rule) {
+    parsed =
+        generate_compacting(request, std::move(jobs), compaction_by(*message.summary_rule), format, message.delivery);
+  } else {
+    parsed.prepare = [request, prepare = std::move(jobs.prepare), format, delivery = message.delivery] {
+      return generate(request, prepare(), format, delivery);
+    };
   }
-  ParsedJobs parsed = chat_jobs(std::move(message.conversation), std::move(message.options), request);
-  return {parsed.needs, [request, prepare = std::move(parsed.prepare), delivery = message.delivery,
-                         display = message.display, tools = std::move(message.tools)] {
+  return {parsed.needs, [prepare = std::move(parsed.prepare), window = request.model.generator.window()] {
             try {
-              return generate(request, prepare(), anthropic_format(request.model.name, display, tools), delivery);
+              return prepare();
             } catch (const ContextOverflow& overflow) {
-              // Agents shorten their history when they see this wording.
-              throw ApiError(400,
-                             fmt::format("prompt is too long: {} tokens > {} maximum", overflow.prompt_tokens(),
-                                         request.model.generator.window() - 1),
-                             overflow.code(), overflow.param());
+              throw too_long(overflow, window);
             }
           }};
 }
 
 ParsedRequest parse_message_count(const ApiRequest& request) {
-  MessageRequest message = read_message_request(request);
-  Parsed<MediaPrompt> parsed = chat_prompt(std::move(message.conversation), message.options.cache_salt, request.model);
-  return {parsed.needs,
-          [prepare = std::move(parsed.prepare)] { return json_answer(to_text({{"input_tokens", prepare().size()}})); }};
+  const Field body = open_body(request);
+  MessageRequest message = read_message_request(body, request);
+  const std::string& salt = message.options.cache_salt;
+  Parsed<MediaPrompt> original = chat_prompt(message.conversation, salt, request.model);
+  apply_edits(body, request, message);
+  close_body(request, body, "Messages");
+  const auto& edits = message.output.edits;
+  Parsed<MediaPrompt> edited;
+  if (edits && !edits->empty()) edited = chat_prompt(std::move(message.conversation), salt, request.model);
+  return {original.needs,
+          [original = std::move(original.prepare), edited = std::move(edited.prepare), managed = edits.has_value()] {
+            const int64_t tokens = original().size();
+            Json count = {{"input_tokens", edited ? edited().size() : tokens}};
+            if (managed) count["context_management"] = {{"original_input_tokens", tokens}};
+            return json_answer(to_text(count));
+          }};
 }
 
 }  // namespace sluice::api

@@ -117,7 +117,7 @@ std::shared_ptr<PrefillWatch> watch_prefill(const std::vector<Job>& jobs) {
 
 class GeneratedAnswer final : public Answer {
  public:
-  GeneratedAnswer(const ApiRequest& request, const std::vector<Job>& jobs, std::unique_ptr<ReplyFormat> format,
+  GeneratedAnswer(const ApiRequest& request, const std::vector<Job>& jobs, std::shared_ptr<ReplyFormat> format,
                   Delivery delivery)
       : model_(request.model),
         admission_(request, static_cast<int>(jobs.size())),
@@ -335,7 +335,7 @@ class GeneratedAnswer final : public Answer {
   Admission admission_;  // has a place for each reply that has not ended
   std::shared_ptr<RequestMemory::Reservation> memory_;
   Metrics::Clock::time_point arrived_;
-  std::unique_ptr<ReplyFormat> format_;
+  std::shared_ptr<ReplyFormat> format_;
   Delivery delivery_;
   std::shared_ptr<UpdateQueue> updates_;
   std::shared_ptr<PrefillWatch> prefill_;
@@ -362,7 +362,7 @@ void check_prompt_scores(const std::vector<Job>& jobs, const std::string& field)
   }
 }
 
-std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
+std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::shared_ptr<ReplyFormat> format,
                                  Delivery delivery) {
   auto answer = std::make_unique<GeneratedAnswer>(request, jobs, std::move(format), delivery);
   answer->start(std::move(jobs));

@@ -44,6 +44,7 @@ struct Ending {
   bool out_of_window = false;  // that is why it ran out of tokens
   bool repeated = false;       // or it was stopped in a loop
   bool called_tools = false;
+  bool compacted = false;  // a summary came in the reply's place
   std::optional<std::string> stop_string;
   std::optional<TokenId> stop_token;
 };
@@ -72,6 +73,10 @@ class ReplyFormat {
 
   virtual std::string_view stream_headers() const { return {}; }  // as in Answer
 
+  // Puts a summary of the conversation before the reply, and returns a stream's events for it. `usage` is the
+  // summary's own. The start of a stream is then asked for twice, and must be sent once.
+  virtual std::string add_summary(const std::string& /*summary*/, const Usage& /*usage*/) { return {}; }
+
   // These return server-sent events. `usage` is that of all the jobs so far. The start is sent at once, while the jobs
   // may still be waiting, and a ping whenever the stream has been silent for a while.
   virtual std::string stream_start(const Usage& /*usage*/) { return {}; }
@@ -90,7 +95,7 @@ void check_prompt_scores(const std::vector<Job>& jobs, const std::string& field)
 
 // Throws what Admission, the request's memory and Generator::submit() throw, and then leaves nothing running. If
 // one job fails, the whole answer does.
-std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::unique_ptr<ReplyFormat> format,
+std::unique_ptr<Answer> generate(const ApiRequest& request, std::vector<Job> jobs, std::shared_ptr<ReplyFormat> format,
                                  Delivery delivery);
 
 }  // namespace sluice::api

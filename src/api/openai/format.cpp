@@ -33,7 +33,10 @@ OpenAiFormat::OpenAiFormat(const Names& names, const ServedModel& model, OutputO
       created_(std::time(nullptr)) {}
 
 Json OpenAiFormat::envelope(std::string_view object) const {
-  return {{"id", id_}, {"object", object}, {"created", created_}, {"model", model_.name}, {"choices", Json::array()}};
+  Json fields = {
+      {"id", id_}, {"object", object}, {"created", created_}, {"model", model_.name}, {"choices", Json::array()}};
+  if (options_.lacks_search) fields["unavailable_tools"] = Json::array({"web_search"});
+  return fields;
 }
 
 Json OpenAiFormat::new_body(const Usage& usage) const {

@@ -9,6 +9,7 @@
 
 #include "api/errors.h"
 #include "api/openai/conversation.h"
+#include "api/prompt/history.h"
 #include "api/prompt/tool_set.h"
 #include "api/request/body.h"
 #include "api/request/thinking.h"
@@ -255,6 +256,9 @@ ChatRequest read_chat_request(const ApiRequest& request) {
   } else {
     chat.conversation = read_conversation(body);
   }
+  // MiniMax's own API accepts this field, so it is never refused.
+  chat.output.lacks_search = static_cast<bool>(body["web_search_options"]);
+  if (chat.output.lacks_search) add_instruction(chat.conversation.messages, note_for_hosted("web_search"));
   close_body(request, body, "chat");
   return chat;
 }

@@ -28,6 +28,7 @@ struct OutputOptions {
   bool continuous_usage = false;
   bool token_ids = false;
   bool tokens_as_ids = false;
+  bool lacks_search = false;    // the request asked for a hosted web search
   std::string id;               // the client's choice, if any
   std::optional<int> logprobs;  // how many alternatives
   std::optional<int> prompt_logprobs;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <span>
 #include <utility>
@@ -44,6 +45,10 @@ bool is_empty_reply(const text::Message& message) {
          message.tool_calls.empty();
 }
 
+bool is_instruction(const text::Message& message) {
+  return message.role == text::Role::kSystem || message.role == text::Role::kDeveloper;
+}
+
 bool needs_line_break(std::string_view before, std::string_view after) {
   return !before.empty() && !after.empty() && !before.ends_with('\n') && !after.starts_with('\n');
 }
@@ -74,6 +79,15 @@ void settle_history(text::Conversation& conversation) {
     messages.pop_back();
     conversation.continue_final_message = false;
     conversation.add_generation_prompt = true;
+  }
+}
+
+void add_instruction(std::vector<text::Message>& messages, std::string text) {
+  const auto first = std::ranges::find_if(messages, [](const auto& one) { return one.role != text::Role::kRoot; });
+  if (first != messages.end() && is_instruction(*first)) {
+    first->content.push_back({'\n' + text});
+  } else {
+    messages.insert(first, {.role = text::Role::kSystem, .content = {{std::move(text)}}});
   }
 }
 
@@ -116,6 +130,21 @@ void Turns::add_result(const std::string& call_id, Blocks content) {
     content.prefix("[The result of an earlier tool call:]\n");
     add_message(text::Role::kUser, std::move(content));
   }
+}
+
+void Turns::add_summary(std::string_view summary, std::string tools) {
+  Blocks content(fmt::format("[Earlier turns were replaced by this summary, which you wrote:]\n{}", summary));
+  content.add(std::move(tools));
+  add_message(text::Role::kUser, std::move(content));
+}
+
+void Turns::drop_turns() {
+  const auto dropped =
+      std::ranges::remove_if(messages_.begin() + instructions_, messages_.end(), std::not_fn(is_instruction));
+  messages_.erase(dropped.begin(), dropped.end());
+  instructions_ = std::ssize(messages_);
+  in_assistant_turn_ = false;
+  open_calls_ = OpenCalls();
 }
 
 std::vector<text::Message> Turns::finish() && {

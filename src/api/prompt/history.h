@@ -35,6 +35,9 @@ inline constexpr std::string_view kNoResult = "[This call has no result.]";
 // chat_prompt() and chat_jobs() call it.
 void settle_history(text::Conversation& conversation);
 
+// Adds a text to the instructions that open a conversation, so that the model reads it at the same place in each turn.
+void add_instruction(std::vector<text::Message>& messages, std::string text);
+
 // Matches results to the calls of one assistant turn. Calls that share an id are answered in their order.
 class OpenCalls {
  public:
@@ -90,6 +93,11 @@ class Turns {
   // none of them becomes a user message, and a call that is never answered gets a note for a result.
   void add_result(const std::string& call_id, Blocks content);
 
+  // A user message with the model's summary of earlier turns. `tools` are the definitions that those turns had.
+  void add_summary(std::string_view summary, std::string tools = {});
+  // Forgets all but the instructions, for a summary that takes the turns' place.
+  void drop_turns();
+
   std::vector<text::Message> finish() &&;
 
  private:
@@ -97,6 +105,7 @@ class Turns {
   void end_assistant_turn();
 
   std::vector<text::Message> messages_;
+  ptrdiff_t instructions_ = 0;  // the first messages, which drop_turns() has kept
   bool in_assistant_turn_ = false;
   OpenCalls open_calls_;     // of the latest assistant turn
   size_t first_result_ = 0;  // a message is kept for each of its calls, from here on

@@ -14,9 +14,6 @@
 namespace sluice::api {
 namespace {
 
-// Where turns may be dropped, a reply is given an eighth of the window, unless it asks for less.
-constexpr int kWindowsPerReplyRoom = 8;
-
 // The end of a turn counts even where generation_config.json is missing or does not name it.
 std::vector<TokenId> stop_tokens(const ReplyOptions& options, const ServedModel& model) {
   std::vector<TokenId> tokens;

@@ -39,6 +39,9 @@ Parsed<MediaPrompt> chat_prompt(text::Conversation conversation, const std::stri
 // One job for each choice.
 using ParsedJobs = Parsed<std::vector<Job>>;
 
+// Where turns may be dropped, a reply is given an eighth of the window, unless it asks for less.
+inline constexpr int kWindowsPerReplyRoom = 8;
+
 // What becomes of a conversation that leaves too little of the window for its reply.
 enum class Overflow { kRefuse, kDropOldest };
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <sstream>
 #include <utility>
 
@@ -33,6 +34,12 @@ text::Tool ToolDefinition::for_model() const {
   text::Tool tool{.function_json = to_text(function), .input_grammar = input_grammar};
   if (!parameters_json.empty()) append_member(tool.function_json, "parameters", parameters_json);
   return tool;
+}
+
+ToolDefinition hosted_tool(std::string name) { return {.client = ClientTool{.name = std::move(name)}, .hosted = true}; }
+
+std::string note_for_hosted(std::string_view name) {
+  return fmt::format("[The tool {} is not available on this server. If the task needs it, say so.]", in_quotes(name));
 }
 
 std::string read_parameters(const Field& schema) {
@@ -87,6 +94,10 @@ text::ToolChoice read_choice_mode(const Field& mode) {
 }
 
 void ToolSet::define(const ToolDefinition& tool, bool deferred) {
+  if (tool.hosted) {
+    if (hosted_.insert(tool.client.name).second) append_block(notes_, note_for_hosted(tool.client.name));
+    return;
+  }
   if (tool.built_in && ++built_in_ > kMaxBuiltInTools) {
     throw InvalidInput("tools", fmt::format("the request defines over {} built-in tools", kMaxBuiltInTools));
   }
@@ -101,6 +112,10 @@ void ToolSet::define(const ToolDefinition& tool, bool deferred) {
 }
 
 std::string ToolSet::add(const ToolDefinition& tool) {
+  if (tool.hosted) {
+    define(tool);
+    return take_notes();
+  }
   const std::string name = qualified_name(tool.client.space, tool.client.name);
   if (const auto place = places_.find(name); place != places_.end()) {
     Entry& earlier = entries_[place->second];
@@ -114,6 +129,7 @@ std::string ToolSet::add(const ToolDefinition& tool) {
 }
 
 std::string ToolSet::load(const std::string& name) {
+  if (hosted_.contains(name) && !places_.contains(name)) return note_for_hosted(name);
   std::string definitions;
   for (Entry* entry : entries_for(name)) {
     entry->tool.barred = false;
@@ -134,6 +150,17 @@ std::string ToolSet::remove_all() {
   return "[The earlier tools are no longer available, unless they are named here.]";
 }
 
+std::string ToolSet::repeat_loaded() {
+  constexpr size_t kBytesPerChange = 1024;
+  std::string definitions;
+  for (const Entry& entry : entries_) {
+    if (entry.tool.deferred && entry.shown && !entry.tool.barred)
+      append_block(definitions, fmt::format("<tool>{}</tool>", entry.tool.function_json));
+  }
+  count_changes(entries_.size() + definitions.size() / kBytesPerChange);
+  return definitions;
+}
+
 void ToolSet::allow_only(const std::set<std::string>& names) {
   for (const auto& [name, place] : places_) {
     Entry& entry = entries_[place];
@@ -142,8 +169,9 @@ void ToolSet::allow_only(const std::set<std::string>& names) {
 }
 
 OfferedTools ToolSet::finish(text::ReplyRules rules) && {
+  refuse_need_of_hosted(rules);
   give_aliases();
-  OfferedTools offered{.rules = std::move(rules)};
+  OfferedTools offered{.rules = std::move(rules), .unavailable = std::move(hosted_)};
   for (const auto& [name, place] : places_) {
     Entry& entry = entries_[place];
     if (name == offered.rules.named_tool && !entry.shown) entry.tool.deferred = false;
@@ -171,6 +199,25 @@ void ToolSet::count_changes(size_t count) {
   changes_ += count;
   if (changes_ > kMaxToolChanges) {
     throw InvalidInput("tools", fmt::format("the history loads and removes tools over {} times", kMaxToolChanges));
+  }
+}
+
+// A request with no other tool is there for the hosted one, and a reply without it would be made up.
+void ToolSet::refuse_need_of_hosted(const text::ReplyRules& rules) const {
+  if (hosted_.empty() || rules.tool_choice == text::ToolChoice::kNone) return;
+  const auto refuse = [](const std::string& field, const std::string& name) {
+    throw ApiError(
+        400,
+        fmt::format("{} needs the hosted tool {}, but this server runs no tools: send one that the client runs", field,
+                    in_quotes(name)),
+        "unsupported_parameter", field);
+  };
+  if (hosted_.contains(rules.named_tool) && !places_.contains(rules.named_tool))
+    refuse("tool_choice", rules.named_tool);
+  if (entries_.empty()) refuse("tools", *hosted_.begin());
+  if (rules.tool_choice == text::ToolChoice::kRequired &&
+      std::ranges::all_of(entries_, [](const Entry& entry) { return entry.tool.barred; })) {
+    refuse("tool_choice", *hosted_.begin());
   }
 }
 

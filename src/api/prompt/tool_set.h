@@ -3,6 +3,9 @@
 // The model knows only plain functions, so every other kind of tool is shown to it as one. The list at the top of the
 // prompt stays as the conversation began: a tool that comes or goes later does so in a message, and one that this reply
 // may not call is barred by the mask. Neither costs the cached prefix.
+//
+// A hosted tool is one that the vendor's servers would run, such as a web search. Agents list one by default, so it
+// cannot always be refused. The model and the client are told that it is unavailable, unless the reply depends on it.
 
 #include <cstddef>
 #include <map>
@@ -10,6 +13,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "api/request/field.h"
@@ -45,11 +49,16 @@ struct ToolDefinition {
   bool strict = false;
   std::optional<text::InputGrammar> input_grammar;
   bool built_in = false;  // a vendor's own, whose schema Sluice supplies
+  bool hosted = false;    // it has only a name
 
   // Adds a paragraph to the description, unless it is empty.
   void describe(std::string_view more);
   text::Tool for_model() const;
 };
+
+ToolDefinition hosted_tool(std::string name);
+// What the model reads for one.
+std::string note_for_hosted(std::string_view name);
 
 // A JSON Schema's text, or nothing if the field is absent.
 std::string read_parameters(const Field& schema);
@@ -71,6 +80,7 @@ struct OfferedTools {
   std::vector<text::Tool> tools;
   ClientTools client_tools;
   text::ReplyRules rules;
+  std::set<std::string> unavailable;  // the hosted ones
 };
 
 // A request's tools, as its history changes them. A `name` is one that the model knows, or a namespace's.
@@ -80,12 +90,15 @@ class ToolSet {
   // counts.
   void define(const ToolDefinition& tool, bool deferred = false);
   bool lists_any() const { return lists_any_; }
+  // What the model reads for the hosted tools that were defined since the last call.
+  std::string take_notes() { return std::exchange(notes_, {}); }
 
   // These return what the model reads at that place in the history.
   std::string add(const ToolDefinition& tool);
   std::string load(const std::string& name);
   std::string remove(const std::string& name);
   std::string remove_all();
+  std::string repeat_loaded();  // for a summary, in place of the turns that loaded them
 
   // For this reply.
   void allow_only(const std::set<std::string>& names);
@@ -102,9 +115,12 @@ class ToolSet {
   std::vector<Entry*> entries_for(const std::string& name);
   void count_changes(size_t count);
   void give_aliases();
+  void refuse_need_of_hosted(const text::ReplyRules& rules) const;
 
   std::vector<Entry> entries_;
   std::map<std::string, size_t> places_;  // of each name's latest definition
+  std::set<std::string> hosted_;
+  std::string notes_;
   bool lists_any_ = false;
   size_t changes_ = 0;
   size_t built_in_ = 0;

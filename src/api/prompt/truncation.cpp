@@ -7,16 +7,8 @@
 namespace sluice::api {
 namespace {
 
-// Estimates, which only space the cuts.
 constexpr int64_t kTokensPerMessage = 4;
 constexpr int64_t kTokensPerMedium = 1024;
-
-int64_t rough_tokens(const text::Message& message, const text::Tokenizer& tokenizer) {
-  std::string words = message.text() + message.reasoning.value_or("");
-  for (const text::ToolCall& call : message.tool_calls) words += call.arguments_json;
-  const auto media = std::ranges::count_if(message.content, [](const auto& part) { return part.media != nullptr; });
-  return kTokensPerMessage + std::ssize(tokenizer.encode(words)) + kTokensPerMedium * media;
-}
 
 bool starts_turn(const text::Message& message) {
   return message.role == text::Role::kUser || message.role == text::Role::kAssistant;
@@ -48,8 +40,8 @@ std::vector<text::Message> cut_at(const std::vector<text::Message>& messages, si
   bool noted = false;
   for (size_t index = 0; index < messages.size(); ++index) {
     const text::Message& message = messages[index];
-    const bool is_instruction = !starts_turn(message) && message.role != text::Role::kTool;
-    if (index >= cut || is_instruction || (latest_user != messages.rend() && &message == &*latest_user)) {
+    const bool instructs = !starts_turn(message) && message.role != text::Role::kTool;
+    if (index >= cut || instructs || (latest_user != messages.rend() && &message == &*latest_user)) {
       kept.push_back(message);
     } else if (!std::exchange(noted, true)) {
       kept.push_back({.role = text::Role::kUser, .content = {{"[Earlier turns were left out to fit the context.]"}}});
@@ -59,6 +51,21 @@ std::vector<text::Message> cut_at(const std::vector<text::Message>& messages, si
 }
 
 }  // namespace
+
+int64_t rough_tokens(const text::Message& message, const text::Tokenizer& tokenizer) {
+  std::string words = message.text() + message.reasoning.value_or("");
+  for (const text::ToolCall& call : message.tool_calls) words += call.arguments_json;
+  const auto media = std::ranges::count_if(message.content, [](const auto& part) { return part.media != nullptr; });
+  return kTokensPerMessage + std::ssize(tokenizer.encode(words)) + kTokensPerMedium * media;
+}
+
+int64_t rough_tokens(const text::Conversation& conversation, const text::Tokenizer& tokenizer) {
+  int64_t tokens = 0;
+  for (const text::Message& message : conversation.messages) tokens += rough_tokens(message, tokenizer);
+  for (const text::Tool& tool : conversation.tools)
+    tokens += tool.deferred ? 0 : std::ssize(tokenizer.encode(tool.function_json));
+  return tokens;
+}
 
 void drop_oldest_turns(text::Conversation& conversation, int64_t most_tokens, int window,
                        const text::Tokenizer& tokenizer,

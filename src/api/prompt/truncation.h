@@ -8,6 +8,10 @@
 
 namespace sluice::api {
 
+// Estimates that need no chat template, and fetch no media.
+int64_t rough_tokens(const text::Message& message, const text::Tokenizer& tokenizer);
+int64_t rough_tokens(const text::Conversation& conversation, const text::Tokenizer& tokenizer);
+
 // Drops the oldest turns of a conversation that has over `most_tokens`, until it fits or only the last turn is left.
 // Instructions stay, and so does the latest user message. `size_of` counts a conversation's tokens.
 //

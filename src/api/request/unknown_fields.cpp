@@ -17,12 +17,12 @@ namespace {
 // clang-format off
 constexpr auto kIgnoredAtTop = std::to_array<std::string_view>({
     "access_programs", "add_special_tokens", "background_options", "betas", "billing_policy", "cache_control",
-    "client_metadata", "container", "context_compression", "context_management", "continuation_id",
-    "diagnostics", "fallback_credit_token", "fallbacks", "inference_geo", "max_tool_calls", "mcp_servers", "metadata",
+    "client_metadata", "container", "context_compression", "continuation_id",
+    "diagnostics", "fallback_credit_token", "fallbacks", "inference_geo", "max_tool_calls", "metadata",
     "moderation", "personality", "prediction", "prefill", "prompt_cache_key", "prompt_cache_options",
     "prompt_cache_retention", "resumption", "routing_key", "safety_identifier", "server_timeout_minutes",
     "service_tier", "speed", "storage_routing", "store", "stream_options", "top_logprobs", "truncation", "user",
-    "verbosity", "web_search_options"});
+    "verbosity"});
 // Inside other fields. Most are parts of a reply, which come back as history.
 constexpr auto kIgnoredInside = std::to_array<std::string_view>({
     "allowed_callers", "annotations", "audio", "block_binding", "cache_control", "caller", "citations", "context",

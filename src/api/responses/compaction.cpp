@@ -3,27 +3,27 @@
 #include <algorithm>
 #include <ranges>
 
+#include "api/errors.h"
 #include "api/wire.h"
 
 namespace sluice::api {
 namespace {
 
-constexpr std::string_view kSummaryRequest =
-    "The conversation so far is about to be removed to save room, and you will go on from a summary alone. Write that "
-    "summary now, and nothing else. Give the user's goals and constraints, what has been done and learned, the exact "
-    "names of the files, commands and values that still matter, and what remains to do next.";
-constexpr std::string_view kSummaryHeading = "[Earlier turns were replaced by this summary, which you wrote:]\n";
-
-// Shares of the window. The reply is sure of only an eighth of it, and reasoning must leave room for the summary.
-constexpr int kWindowsPerThinkingBudget = 32;
+// In place of carry_text()'s prefix, in an item that the server wrote unasked.
+constexpr std::string_view kWholeHistoryPrefix = "sluice-history:";
 constexpr size_t kWindowTokensPerRetainedByte = 2;
 
 }  // namespace
 
-void ask_for_summary(text::Conversation& conversation, ReplyOptions& options, int window) {
-  conversation.messages.push_back({.role = text::Role::kUser, .content = {{std::string(kSummaryRequest)}}});
-  options.rules = {.tool_choice = text::ToolChoice::kNone, .thinking_budget = window / kWindowsPerThinkingBudget};
-  options.stop_strings.clear();
+std::optional<int64_t> read_compact_threshold(const Field& management) {
+  std::optional<int64_t> least;
+  for (const Field& entry : management.items()) {
+    if (const Field type = entry.object()["type"]; type.string() != "compaction")
+      type.refuse_unsupported("this server has only the type compaction, not " + in_quotes(type.string()));
+    const Field threshold = entry["compact_threshold"];
+    least = std::min(least.value_or(INT64_MAX), threshold ? threshold.integer64(0) : INT64_MAX);
+  }
+  return least;
 }
 
 std::string items_to_retain(const std::vector<Field>& items, int window) {
@@ -51,16 +51,19 @@ std::string items_to_retain(const std::vector<Field>& items, int window) {
   return to_text(retained);
 }
 
-Json compaction_item(std::string_view summary) {
-  return {{"id", random_id("cmp_")}, {"type", "compaction"}, {"encrypted_content", carry_text(summary)}};
+Json compaction_item(const CarriedSummary& summary) {
+  const std::string content =
+      summary.replaces_turns ? std::string(kWholeHistoryPrefix).append(summary.text) : carry_text(summary.text);
+  return {{"id", random_id("cmp_")}, {"type", "compaction"}, {"encrypted_content", content}};
 }
 
-std::optional<std::string> read_compaction(const Field& item) {
+std::optional<CarriedSummary> read_compaction(const Field& item) {
   const std::string& type = item["type"].string();
   if (type != "compaction" && type != "compaction_summary" && type != "context_compaction") return std::nullopt;
-  const std::string_view summary = carried_text(item["encrypted_content"].string_or_empty());
-  if (summary.empty()) return std::nullopt;
-  return std::string(kSummaryHeading).append(summary);
+  const std::string_view content = item["encrypted_content"].string_or_empty();
+  if (content.starts_with(kWholeHistoryPrefix)) return CarriedSummary{content.substr(kWholeHistoryPrefix.size()), true};
+  const std::string_view summary = carried_text(content);
+  return summary.empty() ? std::nullopt : std::optional(CarriedSummary{summary});
 }
 
 }  // namespace sluice::api

@@ -1,7 +1,6 @@
 #pragma once
 
-// To compact a conversation, the model is asked for a summary in one more turn, so all that came before is read from
-// the prefix cache. The summary travels in the `encrypted_content` of a `compaction` item.
+// A summary travels in the `encrypted_content` of a `compaction` item.
 
 #include <optional>
 #include <string>
@@ -9,20 +8,24 @@
 #include <vector>
 
 #include "api/request/field.h"
-#include "api/request/reply_options.h"
-#include "text/conversation.h"
 
 namespace sluice::api {
 
-// Turns a request for a reply into one for a summary.
-void ask_for_summary(text::Conversation& conversation, ReplyOptions& options, int window);
+// From `context_management`. Nothing if that asks for no compaction.
+std::optional<int64_t> read_compact_threshold(const Field& management);
 
 // The items that stay beside the summary, as the text of a list: instructions, changes of tools and settings, and the
 // latest user messages that fit in a small part of the window.
 std::string items_to_retain(const std::vector<Field>& items, int window);
 
-Json compaction_item(std::string_view summary);
-// What the model reads for it. Nothing for an item of another type, or for another provider's.
-std::optional<std::string> read_compaction(const Field& item);
+struct CarriedSummary {
+  std::string_view text;
+  // A client that asked for the summary has chosen the items before it. Any other still sends the whole history.
+  bool replaces_turns = false;
+};
+
+Json compaction_item(const CarriedSummary& summary);
+// Nothing for an item of another type, or for another provider's.
+std::optional<CarriedSummary> read_compaction(const Field& item);
 
 }  // namespace sluice::api

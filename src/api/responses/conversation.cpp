@@ -54,7 +54,9 @@ class ItemReader {
   explicit ItemReader(const Field& body) : body_(body), tools_(body) {}
 
   ResponsesHistory read(const std::vector<Field>& items) && {
-    turns_.add_message(text::Role::kDeveloper, std::string(body_["instructions"].string_or_empty()));
+    Blocks instructions(std::string(body_["instructions"].string_or_empty()));
+    instructions.add(tools_.take_notes());
+    turns_.add_message(text::Role::kDeveloper, std::move(instructions));
     for (const Field& item : items) {
       // A trigger is a request, and means nothing once a later item follows it.
       history_.asks_for_compaction = type_of_item(item) == "compaction_trigger";
@@ -83,8 +85,9 @@ class ItemReader {
       if (const Field effort = item["reasoning"]["effort"]) history_.effort = effort;
       if (const Field format = item["text"]["format"]) history_.format = format;
       turns_.add_message(text::Role::kDeveloper, tools_.update(item["tools"]));
-    } else if (std::optional<std::string> summary = read_compaction(item)) {
-      turns_.add_message(text::Role::kUser, std::move(*summary));
+    } else if (const std::optional<CarriedSummary> summary = read_compaction(item)) {
+      if (summary->replaces_turns) turns_.drop_turns();
+      turns_.add_summary(summary->text, summary->replaces_turns ? tools_.repeat_loaded() : "");
     } else if (std::optional<text::ToolCall> call = read_call(item, type)) {
       turns_.add_call(std::move(*call));
     } else if (std::optional<Blocks> output = read_output(item, type)) {

@@ -4,11 +4,11 @@
 #include <string_view>
 #include <utility>
 
+#include "api/generation/compaction.h"
 #include "api/generation/reply_blocks.h"
 #include "api/responses/built_in_tools.h"
 #include "api/responses/compaction.h"
 #include "api/wire.h"
-#include "base/strings.h"
 
 namespace sluice::api {
 namespace {
@@ -68,9 +68,15 @@ class ResponsesFormat final : public ReplyFormat {
   std::string_view stream_headers() const override { return "X-Reasoning-Included: true\r\n"; }
 
   std::string stream_start(const Usage& /*usage*/) override {
+    if (sequence_number_ > 0) return {};
     const Json fields = {{"response", response("in_progress")}};
     std::string events = event("response.created", fields);
     return events += event("response.in_progress", fields);
+  }
+
+  std::string add_summary(const std::string& summary, const Usage& /*usage*/) override {
+    leading_items_.push_back(compaction_item({summary, /*replaces_turns=*/true}));
+    return first_item_events(leading_items_.front());
   }
 
   // Codex's idle timer sees events, and not comments.
@@ -93,11 +99,7 @@ class ResponsesFormat final : public ReplyFormat {
 
   std::string stream_end(const Usage& usage) override {
     const Json ended = end_response(usage);
-    std::string events;
-    if (options_.kind == ResponseKind::kCompaction) {
-      for (const char* type : {"response.output_item.added", "response.output_item.done"})
-        events += event(type, {{"output_index", 0}, {"item", ended["output"][0]}});
-    }
+    std::string events = options_.kind == ResponseKind::kCompaction ? first_item_events(ended["output"][0]) : "";
     return events += event(cut_off_ ? "response.incomplete" : "response.completed", {{"response", ended}});
   }
 
@@ -123,7 +125,7 @@ class ResponsesFormat final : public ReplyFormat {
   }
 
   Json response(std::string_view status) const {
-    Json output = Json::array();
+    Json output = leading_items_;
     if (options_.kind == ResponseKind::kReply) {
       for (size_t index = 0; index < blocks_.closed().size(); ++index) output.push_back(closed_item(index));
     }
@@ -133,17 +135,7 @@ class ResponsesFormat final : public ReplyFormat {
     return response;
   }
 
-  // A client drops its history for the summary, so one that is unfinished must not pass.
-  Json compaction() const {
-    std::string summary;
-    for (const ReplyBlock& block : blocks_.closed()) {
-      if (block.kind == BlockKind::kText) summary += block.text;
-    }
-    if (cut_off_ || is_blank(summary)) {
-      throw ApiError(500, "the model did not finish its summary of the conversation; try again", "compaction_failed");
-    }
-    return compaction_item(summary);
-  }
+  Json compaction() const { return compaction_item({summary_in(blocks_.closed(), cut_off_)}); }
 
   // It is stored before the client hears of its end, since the next request may name it at once.
   Json end_response(const Usage& usage) {
@@ -211,15 +203,22 @@ class ResponsesFormat final : public ReplyFormat {
     return to_typed_event(type, fields);
   }
 
+  std::string first_item_events(const Json& item) {
+    std::string events = event("response.output_item.added", {{"output_index", 0}, {"item", item}});
+    return events += event("response.output_item.done", {{"output_index", 0}, {"item", item}});
+  }
+
+  size_t output_index(const BlockStep& step) const { return leading_items_.size() + step.index; }
+
   std::string item_event(std::string_view type, const BlockStep& step) {
     const Json item = step.kind == BlockStep::Kind::kOpen ? open_item(blocks_[step.index]) : closed_item(step.index);
-    return event(type, {{"output_index", step.index}, {"item", item}});
+    return event(type, {{"output_index", output_index(step)}, {"item", item}});
   }
 
   // An event about something inside an item.
   std::string inner_event(std::string_view type, const BlockStep& step, std::string_view key, const Json& value) {
     const ReplyBlock& block = blocks_[step.index];
-    Json fields = {{"item_id", item_id(block)}, {"output_index", step.index}, {key, value}};
+    Json fields = {{"item_id", item_id(block)}, {"output_index", output_index(step)}, {key, value}};
     if (block.kind != BlockKind::kCall)
       fields[type.starts_with("response.reasoning_summary") ? "summary_index" : "content_index"] = 0;
     if (type.starts_with("response.output_text.")) fields["logprobs"] = Json::array();
@@ -268,6 +267,7 @@ class ResponsesFormat final : public ReplyFormat {
   std::string id_ = random_id("resp_");
   int64_t created_ = std::time(nullptr);
   int64_t sequence_number_ = 0;
+  Json leading_items_ = Json::array();  // the compaction, if one came before the reply
   ReplyBlocks blocks_;
   bool cut_off_ = false;            // by the budget, or inside a call
   std::optional<size_t> cut_item_;  // the reasoning or text item in which the tokens ran out
@@ -275,18 +275,19 @@ class ResponsesFormat final : public ReplyFormat {
 
 class FailedResponse final : public Answer {
  public:
-  FailedResponse(ResponseOptions options, ApiError error) : format_(std::move(options)), error_(std::move(error)) {}
+  FailedResponse(std::shared_ptr<ReplyFormat> format, ApiError error)
+      : format_(std::move(format)), error_(std::move(error)) {}
 
   bool streamed() const override { return true; }
   AnswerPart take() override { return fail(error_); }
   AnswerPart fail(const ApiError& error) override {
-    const std::string start = format_.stream_start({});
-    return {.bytes = start + format_.stream_error(error), .last = true};
+    const std::string start = format_->stream_start({});
+    return {.bytes = start + format_->stream_error(error), .last = true};
   }
   std::string summary() const override { return "failed: " + error_summary(error_); }
 
  private:
-  ResponsesFormat format_;
+  std::shared_ptr<ReplyFormat> format_;
   ApiError error_;
 };
 
@@ -296,8 +297,8 @@ std::unique_ptr<ReplyFormat> responses_format(ResponseOptions options) {
   return std::make_unique<ResponsesFormat>(std::move(options));
 }
 
-std::unique_ptr<Answer> failed_response(ResponseOptions options, const ApiError& error) {
-  return std::make_unique<FailedResponse>(std::move(options), error);
+std::unique_ptr<Answer> failed_response(std::shared_ptr<ReplyFormat> format, const ApiError& error) {
+  return std::make_unique<FailedResponse>(std::move(format), error);
 }
 
 }  // namespace sluice::api

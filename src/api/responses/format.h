@@ -33,6 +33,6 @@ struct ResponseOptions {
 std::unique_ptr<ReplyFormat> responses_format(ResponseOptions options);
 
 // A whole stream that only reports this error.
-std::unique_ptr<Answer> failed_response(ResponseOptions options, const ApiError& error);
+std::unique_ptr<Answer> failed_response(std::shared_ptr<ReplyFormat> format, const ApiError& error);
 
 }  // namespace sluice::api

@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "api/generation/compaction.h"
 #include "api/prompt/jobs.h"
 #include "api/request/body.h"
 #include "api/request/thinking.h"
@@ -78,7 +79,7 @@ ReplyOptions read_response_options(const Field& body, const ResponsesHistory& hi
 Json as_written(float number) { return Json::parse(fmt::format("{}", number)); }
 
 // A response repeats its request's settings, and clients' types require most of them.
-std::string settings_of(const Field& body, const ServedModel& model) {
+std::string settings_of(const Field& body, const ServedModel& model, const std::set<std::string>& unavailable_tools) {
   Json settings = {{"instructions", nullptr},
                    {"max_output_tokens", nullptr},
                    {"metadata", Json::object()},
@@ -96,6 +97,7 @@ std::string settings_of(const Field& body, const ServedModel& model) {
     if (const Field given = body[setting.key()]) setting.value() = given.json();
   }
   settings["model"] = model.name;
+  if (!unavailable_tools.empty()) settings["unavailable_tools"] = unavailable_tools;
   return to_text(settings);
 }
 
@@ -105,14 +107,18 @@ struct ResponseRequest {
   ReplyOptions options;
   ResponseOptions output;
   text::Conversation conversation;
+  std::optional<int64_t> compact_threshold;
 };
 
-ResponseRequest read_response_request(const ApiRequest& request, ResponseKind kind) {
+// A `summary` is read as one more item. Only the first reading of a request counts its memory and its unknown fields.
+ResponseRequest read_response_request(const ApiRequest& request, ResponseKind kind, bool first = true,
+                                      const std::optional<std::string>& summary = {}) {
   const ServedModel& model = request.model;
   const Field body = open_body(request);
   body["model"].string_or_empty();  // any name will do, since an agent's helpers send names of their own
   refuse_other_state(body);
-  const ResponseInput input = read_response_input(body, request);
+  ResponseInput input = read_response_input(body, request);
+  if (summary) input.items.push_back(body["input"].replaced_by(compaction_item({*summary, /*replaces_turns=*/true})));
   ResponsesHistory history = read_responses_history(body, input.items);
   if (kind == ResponseKind::kReply && history.asks_for_compaction) kind = ResponseKind::kCompaction;
   const bool is_response = kind != ResponseKind::kCompactedItems;
@@ -123,13 +129,14 @@ ResponseRequest read_response_request(const ApiRequest& request, ResponseKind ki
       .overflow = read_truncation(body["truncation"]),
       .options = read_response_options(body, history, request),
       .output = ResponseOptions{.kind = kind,
-                                .settings_json = settings_of(body, model),
+                                .settings_json = settings_of(body, model, history.offered.unavailable),
                                 .tools = std::move(history.offered.client_tools),
                                 .encrypted_content = includes(body, "reasoning.encrypted_content") || !stored,
                                 .summaries = asks_for_summaries(body["reasoning"]),
                                 .store = stored ? &model.responses : nullptr,
                                 .scope = request.cache_scope},
-      .conversation = conversation_of(body, history)};
+      .conversation = conversation_of(body, history),
+      .compact_threshold = read_compact_threshold(body["context_management"])};
   if (kind != ResponseKind::kReply) {
     ask_for_summary(response.conversation, response.options, model.generator.window());
     response.overflow = Overflow::kDropOldest;  // a client compacts when the window is nearly full, or already is
@@ -137,26 +144,46 @@ ResponseRequest read_response_request(const ApiRequest& request, ResponseKind ki
   } else if (stored) {
     response.output.past = {.previous = input.previous, .input_json = input.own_items_json()};
   }
-  close_body(request, body, "Responses");
+  if (first) close_body(request, body, "Responses");
   return response;
+}
+
+ParsedJobs jobs_of(ResponseRequest& response, const ApiRequest& request) {
+  return chat_jobs(std::move(response.conversation), std::move(response.options), request, "input", response.overflow);
+}
+
+ParsedJobs read_response_again(const ApiRequest& request, const std::optional<std::string>& summary) {
+  const ResponseKind kind = summary ? ResponseKind::kReply : ResponseKind::kCompaction;
+  ResponseRequest response = read_response_request(request, kind, /*first=*/false, summary);
+  if (!summary) response.options.max_tokens = ReplyOptions().max_tokens;  // the request's limit is for its reply
+  return jobs_of(response, request);
 }
 
 ParsedRequest parse_for(const ApiRequest& request, ResponseKind kind) {
   ResponseRequest response = read_response_request(request, kind);
-  ParsedJobs parsed =
-      chat_jobs(std::move(response.conversation), std::move(response.options), request, "input", response.overflow);
-  return {parsed.needs, [request, prepare = std::move(parsed.prepare), output = std::move(response.output),
-                         delivery = response.delivery]() mutable {
-            std::vector<Job> jobs;
+  ParsedJobs jobs = jobs_of(response, request);
+  const bool is_reply = response.output.kind == ResponseKind::kReply;
+  const Delivery delivery = response.delivery;
+  const std::shared_ptr<ReplyFormat> format = responses_format(std::move(response.output));
+  ParsedRequest parsed{jobs.needs};
+  if (is_reply && response.compact_threshold) {
+    const Compaction compaction{.trigger_tokens = *response.compact_threshold, .read_again = read_response_again};
+    parsed = generate_compacting(request, std::move(jobs), compaction, format, delivery);
+  } else {
+    parsed.prepare = [request, prepare = std::move(jobs.prepare), format, delivery, is_reply] {
+      std::vector<Job> prepared = prepare();
+      if (!is_reply) prepared.front().next_turn.reset();  // no client will send it
+      return generate(request, std::move(prepared), format, delivery);
+    };
+  }
+  return {parsed.needs, [prepare = std::move(parsed.prepare), format, delivery] {
             try {
-              jobs = prepare();
+              return prepare();
             } catch (const ContextOverflow& overflow) {
               // Codex knows an overflow only as a stream's failure.
-              if (delivery == Delivery::kStreamed) return failed_response(std::move(output), overflow);
+              if (delivery == Delivery::kStreamed) return failed_response(format, overflow);
               throw;
             }
-            if (output.kind != ResponseKind::kReply) jobs.front().next_turn.reset();  // no client will send it
-            return generate(request, std::move(jobs), responses_format(std::move(output)), delivery);
           }};
 }
 

@@ -39,15 +39,25 @@ ListedTool read_single_tool(const Field& tool, std::string_view introduction) {
   return {std::move(definition), tool["defer_loading"].flag()};
 }
 
-// A namespace gives each of its tools, and a hosted tool gives none.
+ListedTool read_hosted_tool(const Field& tool) {
+  return {hosted_tool(tool["server_label"].or_else(tool["type"]).string())};
+}
+
+// A namespace gives each of its tools. The hosted tool search gives none, since all that it could find are listed.
 std::vector<ListedTool> read_listed_tools(const Field& tool) {
-  if (is_hosted_tool(tool.object())) return {};
+  if (is_hosted_tool(tool.object())) {
+    if (tool["type"].string() == "tool_search") return {};
+    return {read_hosted_tool(tool)};
+  }
   if (tool["type"].string() != "namespace") return {read_single_tool(tool, "")};
   const std::string& space = tool["name"].string_within(kMaxNamespaceBytes);
   std::string_view introduction = tool["description"].string_or_empty();
   std::vector<ListedTool> members;
   for (const Field& member : tool["tools"].items()) {
-    if (is_hosted_tool(member.object())) continue;
+    if (is_hosted_tool(member.object())) {
+      members.push_back(read_hosted_tool(member));
+      continue;
+    }
     if (const Field type = member["type"]; type.string() != "function" && type.string() != "custom")
       type.refuse("must be function or custom in a namespace, not " + in_quotes(type.string()));
     members.push_back(read_single_tool(member, std::exchange(introduction, {})));
@@ -83,7 +93,7 @@ void ResponsesTools::define(const Field& list) {
 std::string ResponsesTools::add(const Field& list) {
   if (tools_.lists_any()) return add_found(list);
   define(list);
-  return "";
+  return take_notes();
 }
 
 std::string ResponsesTools::add_found(const Field& list) {
@@ -106,6 +116,8 @@ std::string ResponsesTools::update(const Field& changes) {
       append_block(text, add_one(entry["definition"]));
     } else if (reference["type"].string() == "tool_search" || !is_hosted_tool(reference)) {
       append_block(text, tools_.load(name_of_tool(reference)));
+    } else {
+      append_block(text, add_one(reference));
     }
   }
   return text;

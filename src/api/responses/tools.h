@@ -16,6 +16,10 @@ class ResponsesTools {
   std::string add_found(const Field& list);  // of a `tool_search_output`
   std::string update(const Field& changes);  // the `tools` of a `configuration_update`
 
+  // As in ToolSet.
+  std::string take_notes() { return tools_.take_notes(); }
+  std::string repeat_loaded() { return tools_.repeat_loaded(); }
+
   OfferedTools finish(const Field& body) &&;
 
  private:

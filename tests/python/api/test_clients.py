@@ -99,6 +99,18 @@ def test_claude_code_does_not_run_a_cut_off_call(home, server):
     assert NOTE not in server.requests[1]["prompt"]
 
 
+def test_claude_code_learns_that_its_web_search_failed_and_goes_on(home, server):
+    (home / ".claude").mkdir()
+    (home / ".claude/settings.json").write_text('{"permissions": {"allow": ["WebSearch"]}}')
+    replies = [
+        THOUGHT + calls(("ToolSearch", {"query": "select:WebSearch"})) + END,
+        THOUGHT + calls(("WebSearch", {"query": "gate"})) + END,
+        THOUGHT + ANSWER + END,
+    ]
+    assert run_claude(home, server, replies)["result"] == ANSWER
+    assert "needs the hosted tool 'web_search'" in server.requests[2]["prompt"]
+
+
 def run_codex(home, server, replies, *options):
     quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
     (home / ".codex").mkdir()
@@ -119,6 +131,11 @@ def test_codex_runs_a_command_and_a_tool_in_a_namespace(home, server):
     assert NOTE in server.requests[1]["prompt"]
     assert "<response>invalid agent id nobody" in server.requests[2]["prompt"]
     assert_each_prompt_continues_the_last(server, replies)
+
+
+def test_codex_works_with_its_web_search_left_on(home, server):
+    run_codex(home, server, [THOUGHT + ANSWER + END], "-c", 'web_search="cached"')
+    assert "[The tool 'web_search' is not available" in server.requests[0]["prompt"]
 
 
 def test_codex_under_an_openai_name_patches_a_file_and_searches_for_a_tool(home, server):

@@ -61,10 +61,7 @@ def test_the_prompt_is_that_of_the_same_chat_request(scripted_with_template, fie
     thought = {"type": "thinking", "thinking": "hm", "signature": "another provider's"}
     request = {
         "system": [text("Be brief.") | {"cache_control": {"type": "ephemeral"}}, text("Be kind.")],
-        "tools": [
-            {"input_schema": SCHEMA, "name": "f", "description": "Does."},
-            {"type": "web_search_20250305", "name": "web"},
-        ],
+        "tools": [{"input_schema": SCHEMA, "name": "f", "description": "Does."}],
         "messages": [
             {"role": "user", "content": "Hi"},
             turn("assistant", thought, {"type": "redacted_thinking", "data": "x"}, "On "),
@@ -224,7 +221,7 @@ def test_a_bad_request_is_refused_with_its_field(server):
         ({"tools": [{"name": "f", "input_schema": [1]}]}, "tools[0].input_schema"),
         ({"tools": [{"name": "f", "type": "hologram_20300101"}]}, "tools[0].type"),
         ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread.previous_message_id"),
-        ({"compaction": {"type": "summarize"}}, "compaction"),
+        ({"compaction": {"type": "shred"}}, "compaction.type"),
         ({"tool_choice": {"type": "some"}}, "tool_choice.type"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
     ]:

@@ -39,7 +39,7 @@ UNREAD_IN = {
 }
 # Without a tower these become notes. test_media_apis.py shows them to one.
 MEDIA = re.compile("^(image|image_url|file|input_(image|file|audio|video_reference)|computer_screenshot|base64|url)$")
-# The vendor would run these, so they are skipped, as the docs say.
+# The vendor would run these. The model is told so, and of the tool search it needs no telling.
 HOSTED = re.compile(
     "^(web_search|web_fetch|file_search|code_|image_generation$|programmatic|clock$|advisor_2|tool_search_tool_(r|b)"
     "|mcp$|mcp_toolset$|container_(auto|reference))"
@@ -164,6 +164,9 @@ def fault_in(server, path, body):
     prompt = json.loads((server.folder / "requests.jsonl").read_bytes().rsplit(b"\n", 2)[-2])["prompt"]
     if any(not is_hosted(tool) for tool in body.get("tools", [])) and "<tool>" not in prompt:
         return "the tool is not offered"
+    hosted = [tool for tool in body.get("tools", []) if is_hosted(tool) and "tool_search" not in tool["type"]]
+    if hosted and "is not available on this server" not in prompt:
+        return "the hosted tool is dropped"
     return next((f"{mark} is dropped" for mark in marks_to_read(body) if mark not in prompt), None)
 
 
