@@ -139,6 +139,8 @@ Json to_json(const BenchResult& result) {
     entry["experts_on_cpu"] = experts_of(result).prefill_on_cpu;
     entry["experts_from_disk"] = experts_of(result).disk_reads;
   }
+  if (const auto& disk = result.disk)
+    entry["disk"] = {{"bytes_per_second", disk->achieved}, {"ceiling_bytes_per_second", disk->ceiling}};
   if (result.vision) {
     entry["flops"] = result.vision->flops;
     entry["first_token_seconds"] = result.vision->first_token_seconds;
@@ -173,6 +175,10 @@ void print_table(const BenchReport& report) {
         result.least_seconds > 0 ? fmt::format("{:.0f}%", 100 * result.least_seconds / result.timing.seconds) : "-",
         fmt::format("{:.1f} to {:.1f}", result.rates.front(), result.rates.back()));
     fmt::print("    {}\n", detail_of(result));
+    if (const auto& disk = result.disk) {
+      fmt::print("    experts were read at {:.2f} GB/s, {:.0f}% of the disk's {:.2f} GB/s\n", disk->achieved / 1e9,
+                 100 * disk->achieved / disk->ceiling, disk->ceiling / 1e9);
+    }
   }
   constexpr std::string_view kRound = "{:<12} {:>7} {:>7} {:>14}\n";
   if (!report.agent_turns.empty()) fmt::print(kRound, "agent", "prompt", "cached", "first token, s");

@@ -8,6 +8,12 @@
 
 namespace sluice::bench {
 
+// In bytes a second.
+struct DiskRates {
+  double achieved = 0;  // over the whole run
+  double ceiling = 0;
+};
+
 struct BenchResult {
   std::string test;
   int streams = 1;
@@ -21,6 +27,7 @@ struct BenchResult {
   std::optional<SharedTiming> shared;
   std::optional<VisionTiming> vision;
   std::optional<TurnTiming> turns;
+  std::optional<DiskRates> disk;
   DraftMode mode;
   double times_plain = 1;
 

@@ -22,6 +22,8 @@ constexpr int kFewestWaveSlots = 3;
 constexpr int kMostWaves = 16;
 // PCIe 5 copies this many in the time that the GPU takes to read a layer's.
 constexpr ptrdiff_t kLastWaveExperts = 3;
+// One expert's reads fill the disk's queue while the last pieces of the other are packed.
+constexpr size_t kReadingThreads = 2;
 
 }  // namespace
 
@@ -29,6 +31,7 @@ ExpertPrefetcher::ExpertPrefetcher(ExpertCache& cache, device::Device& device)
     : cache_(cache),
       up_{device.open_queue(), device.open_queue()},
       down_{device.open_queue(), device.open_queue()},
+      readers_(kReadingThreads),
       thread_([this] { run(); }) {}
 
 ExpertPrefetcher::~ExpertPrefetcher() {
@@ -167,12 +170,13 @@ void ExpertPrefetcher::run() {
   try {
     while (!stopping_) {
       cache_.throw_if_faulty(lock);
+      if (read_ahead(lock)) continue;
       if (!limit_ && (stage_next(lock) || keep_next(lock))) continue;
       if (!flights_.empty()) {
         land_oldest(lock);
       } else if (limit_) {
         apply_limit(*limit_);
-      } else if (prefill_rows_ > 0 || settled_) {
+      } else if (prefill_rows_ > 0 || settled_ || !ahead_.empty()) {
         cache_.changed.wait(lock);
       } else if (!rebalance(lock)) {
         settled_ = true;
@@ -188,19 +192,23 @@ void ExpertPrefetcher::run() {
 // Returns false, without having released the lock, if there is nothing to do yet.
 bool ExpertPrefetcher::stage_next(Lock& lock) {
   if (free_queue(up_) == nullptr) return false;
-  const auto absent = [&](ExpertId id) { return !cache_.directory[id].on_device() && !cache_.directory[id].moving; };
-  if (const auto needed = std::ranges::find_if(needed_, absent); needed != needed_.end()) {
-    return stage(lock, *needed, false);
+  const auto awaited = [&](ExpertId id) { return awaits_upload(id); };
+  const auto ready = [&](ExpertId id) { return awaited(id) && std::as_const(cache_.directory)[id].on_host(); };
+  if (std::ranges::any_of(needed_, awaited)) {
+    const auto needed = std::ranges::find_if(needed_, ready);
+    return needed != needed_.end() && stage(lock, *needed, false);
   }
-  while (!guesses_.empty() && !absent(guesses_.back())) guesses_.pop_back();
-  return !guesses_.empty() && stage(lock, guesses_.back(), true);
+  while (!guesses_.empty() && !awaited(guesses_.back())) guesses_.pop_back();
+  const auto likeliest = std::find_if(guesses_.rbegin(), guesses_.rend(), ready);
+  return likeliest != guesses_.rend() && stage(lock, *likeliest, true);
+}
+
+bool ExpertPrefetcher::awaits_upload(ExpertId expert) const {
+  const ExpertPlace& place = std::as_const(cache_.directory)[expert];
+  return !place.on_device() && !(place.on_host() && place.moving);
 }
 
 bool ExpertPrefetcher::stage(Lock& lock, ExpertId expert, bool guess) {
-  if (!cache_.directory[expert].on_host()) {
-    read_with_next(lock, expert, guess);
-    return true;
-  }
   const std::optional<Move> move =
       frugal_ ? stage_frugally(expert, guess) : cache_.directory.stage(expert, layer_, guess);
   if (move) start_flight(lock, *move, *free_queue(up_));
@@ -208,19 +216,40 @@ bool ExpertPrefetcher::stage(Lock& lock, ExpertId expert, bool guess) {
   return move.has_value();
 }
 
-void ExpertPrefetcher::read_with_next(Lock& lock, ExpertId expert, bool guess) {
+// Returns false, without having released the lock, if it began no read.
+bool ExpertPrefetcher::read_ahead(Lock& lock) {
   Directory& directory = cache_.directory;
-  std::vector experts{expert};
-  const auto add = [&](ExpertId id) {
-    const ExpertPlace& place = std::as_const(directory)[id];
-    if (id == expert || place.on_device() || place.on_host() || place.moving) return;
-    if (std::ssize(experts) < cache_.most_prefill_reads()) experts.push_back(id);
+  const auto has = [](const std::vector<ExpertId>& list, ExpertId id) { return std::ranges::count(list, id) > 0; };
+  std::vector<ExpertId> wanted;
+  const auto consider = [&](ExpertId id) {
+    if (std::ssize(wanted) == cache_.most_prefill_reads() || !awaits_upload(id)) return;
+    if (!std::as_const(directory)[id].on_host() || has(ahead_, id)) wanted.push_back(id);
   };
-  guess ? static_cast<void>(std::ranges::for_each(std::views::reverse(guesses_), add))
-        : static_cast<void>(std::ranges::for_each(needed_, add));
-  for (const ExpertId id : experts) ++directory[id].host_readers;
-  cache_.bring_to_host(lock, experts);
-  for (const ExpertId id : experts) --directory[id].host_readers;
+  std::ranges::for_each(needed_, consider);
+  std::ranges::for_each(std::views::reverse(guesses_), consider);
+  const auto spent = std::ranges::partition(ahead_, [&](ExpertId id) { return has(wanted, id) || has(reading_, id); });
+  for (const ExpertId id : spent) --directory[id].host_readers;
+  ahead_.erase(spent.begin(), spent.end());
+
+  const auto next = std::ranges::find_if(wanted, [&](ExpertId id) { return !has(ahead_, id); });
+  if (next == wanted.end() || std::ssize(ahead_) == cache_.most_prefill_reads()) return false;
+  ++directory[ahead_.emplace_back(*next)].host_readers;
+  reading_.push_back(*next);
+  lock.unlock();
+  readers_.post([this, expert = *next] { read(expert); });
+  lock.lock();
+  return true;
+}
+
+void ExpertPrefetcher::read(ExpertId expert) {
+  Lock lock(cache_.mutex);
+  try {
+    cache_.bring_to_host(lock, std::span(&expert, 1));
+  } catch (const std::exception& error) {
+    cache_.record_fault(lock, error.what());
+  }
+  std::erase(reading_, expert);
+  cache_.changed.notify_all();
 }
 
 void ExpertPrefetcher::call_for_wave() {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <thread>
 
+#include "base/task_queue.h"
 #include "experts/expert_cache.h"
 
 namespace sluice::experts {
@@ -12,6 +13,9 @@ namespace sluice::experts {
 // what its next layer probably will, and makes room for the hottest of those to stay. Otherwise it promotes hot
 // experts, in small pieces between the steps' own misses, and sleeps once there is nothing worth moving. The engine's
 // thread makes every call.
+//
+// It never waits for the disk. Other threads read the next few experts, so that the disk stays busy while one expert
+// is packed and another uploaded.
 //
 // A short prefill spends its time on the link, so it should not evict what its later layers would have to copy back.
 // Until it has left enough slots behind, it computes a layer's experts in waves that reuse a few. So does any prefill
@@ -63,7 +67,9 @@ class ExpertPrefetcher {
   void run();
   bool stage_next(Lock& lock);
   bool stage(Lock& lock, ExpertId expert, bool guess);
-  void read_with_next(Lock& lock, ExpertId expert, bool guess);
+  bool read_ahead(Lock& lock);
+  void read(ExpertId expert);
+  bool awaits_upload(ExpertId expert) const;
   void call_for_wave();
   std::optional<Move> stage_frugally(ExpertId expert, bool guess);
   bool keep_next(Lock& lock);
@@ -95,7 +101,11 @@ class ExpertPrefetcher {
   std::vector<ExpertId> needed_;  // the wave comes first
   ptrdiff_t wave_size_ = 0;
   std::vector<ExpertId> guesses_;  // the likeliest last
+  // Experts that were on the disk, each held on the host until its upload begins, and those of them yet to arrive.
+  std::vector<ExpertId> ahead_;
+  std::vector<ExpertId> reading_;
 
+  TaskQueue readers_;
   std::thread thread_;
 };
 

@@ -6,6 +6,7 @@
 #include <future>
 #include <set>
 
+#include "base/progress.h"
 #include "device/graph_cache.h"
 #include "experts/store_rig.h"
 #include "ops/support/backend_fixture.h"
@@ -195,6 +196,19 @@ TEST_P(Store, TheDiskWithMissesShared) {
   const ExpertCounters done = exercise();
   EXPECT_GT(done.shared, 0);
   EXPECT_GT(done.disk_reads, 0);
+}
+
+TEST_P(Store, APromptReadsItsNextExpertBeforeTheLastIsReady) {
+  std::atomic<int> begun = 0;
+  std::atomic<bool> overlapped = false;
+  offload({.device_slots = 18, .fewest_device_slots = 12, .host_slots = 20}, kOnlyLink, [&] {
+    if (begun++ > 0) return;
+    for (const Stopwatch watch; begun == 1 && watch.seconds() < 30;) std::this_thread::yield();
+    overlapped = begun > 1;
+  });
+  prefill(1, kRigRows);
+  store_.reset();
+  EXPECT_TRUE(overlapped);
 }
 
 TEST_P(Store, OtherFormatsAreLeftToTheDevice) {

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "bench/disk_rate.h"
 #include "bench/limits.h"
 #include "bench/report.h"
 #include "checkpoint/load/open.h"
@@ -208,6 +209,7 @@ void bench(BenchOptions options) {
   const bench::BenchLimits limits(*checkpoint, options.engine.cache_format, ceilings);
   runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));
   for (const std::string& test : options.tests) Bench(options, *checkpoint, runs, limits, report).run(test);
+  bench::add_disk_rates(*checkpoint, report);
   (options.json ? bench::print_json : bench::print_table)(report);
   flush_results();
 }
