@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/units.h"
+#include "platform/memory_nodes.h"
 
 namespace sluice::device {
 namespace {
@@ -61,6 +62,10 @@ Arena Arena::pinned(Device& gpu, std::span<const uint64_t> item_bytes) {
 std::byte* Arena::at(uint64_t offset) const {
   const Piece& piece = std::ranges::upper_bound(pieces_, offset, {}, &Piece::offset)[-1];
   return piece.memory.get() + (offset - piece.offset);
+}
+
+void Arena::spread_over_nodes() const {
+  for (const Piece& piece : pieces_) platform::MemoryNodes::of_this_host().spread({piece.memory.get(), piece.bytes});
 }
 
 void Arena::pin(Device& gpu) {

@@ -25,6 +25,9 @@ class Arena {
   uint64_t size() const { return size_; }
   std::byte* at(uint64_t offset) const;
 
+  // For weights in host memory, before they are written or pinned: see platform/memory_nodes.h.
+  void spread_over_nodes() const;
+
   // Pins every piece or, if it throws, none.
   void pin(Device& gpu);
   // Where that GPU's kernels see an address of this arena.

@@ -9,7 +9,7 @@
 namespace sluice::experts {
 namespace {
 
-// The disk idles while the last pieces of a read are packed, which so many experts make a small part of its time.
+// Two are being read while the others wait for a reader, or for the link.
 constexpr int kMostPrefillReads = 4;
 
 }  // namespace
@@ -24,7 +24,9 @@ ExpertCache::ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers,
                                    kMostPrefillReads)),
       arena_(arena),
       host_(device::Arena::on_host(device, tiers.host_slots, slot_bytes_)),
-      reader_(std::move(reader)) {}
+      reader_(std::move(reader)) {
+  host_.spread_over_nodes();
+}
 
 int ExpertCache::device_slots_beside(uint64_t lent_bytes) const {
   return static_cast<int>(std::min<uint64_t>((arena_->size() - lent_bytes) / slot_bytes_, most_device_slots_));

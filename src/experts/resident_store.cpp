@@ -17,6 +17,7 @@ class ResidentStore final : public ExpertStore {
  public:
   ResidentStore(ops::Backend& backend, ExpertLayout layout)
       : backend_(backend), layout_(std::move(layout)), memory_(backend.device(), expert_bytes(layout_)) {
+    if (!backend.device().is_gpu()) memory_.spread_over_nodes();
     std::vector<const std::byte*> slots(first_slot(static_cast<int>(layout_.layers.size())));
     for (const ExpertRead& read : first_reads()) slots[first_slot(read.layer) + read.expert] = read.place;
     slots_ = {backend.device(), slots};

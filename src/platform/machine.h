@@ -17,6 +17,9 @@ uint64_t available_host_memory(const std::filesystem::path& root = "/");
 void limit_kept_memory();    // from now on
 void return_freed_memory();  // gives the rest back to the system
 
+// Whether an Arm processor has the instructions that add products of four bytes.
+bool has_arm_dot_products();
+
 // The NUMA nodes that this process may use. `root` is where /proc is found.
 std::vector<int> usable_memory_nodes(const std::filesystem::path& root = "/");
 

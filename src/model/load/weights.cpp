@@ -145,6 +145,7 @@ Weights::Weights(device::Device& device, const checkpoint::Checkpoint& checkpoin
                  std::span<const experts::ExpertRead> experts, const LoadOptions& options, const Progress& progress) {
   const DenseSizes sizes(checkpoint, options.on_host);
   memory_ = {device, sizes.device.sizes()};
+  if (!device.is_gpu()) memory_.spread_over_nodes();
   host_memory_ = device::Arena::pinned(device, sizes.host.sizes());
   log_notices(checkpoint.weights());
   Loader loader(device, options.threads, options.direct_reads);

@@ -90,7 +90,11 @@ template <typename Task>
 void for_each_part(const Workspace& work, std::span<const Batch> batches, const LinearArgs& args, size_t matrix_offset,
                    int strips, const Task& task) {
   const int parts = args.weights.shape.strips() / strips;
-  work.for_each(std::ssize(batches) * parts, [&](int64_t index, int thread) {
+  const auto weights_of = [&](int64_t index) {
+    return batches[index / parts].expert + matrix_offset +
+           (index % parts * strips + strips / 2) * args.weights.shape.strip_bytes();
+  };
+  work.for_each_reading(std::ssize(batches) * parts, weights_of, [&](int64_t index, int thread) {
     const Batch& batch = batches[index / parts];
     const Matmul matmul{.weights = {args.weights.shape, batch.expert + matrix_offset},
                         .first_strip = static_cast<int>(index % parts) * strips,

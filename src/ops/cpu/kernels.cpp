@@ -11,12 +11,12 @@
 #include "base/numeric.h"
 #include "ops/cache_codes.h"
 #include "ops/trellis.h"
+#include "platform/machine.h"
 
-// That leaves AVX-512 with VNNI, AVX2 and SSE2, or plain NEON. The kernels keep vectors in arrays, which SVE does
-// not allow, and which GCC cannot construct under NEON's extensions.
-#define HWY_DISABLED_TARGETS                                                                               \
-  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3 | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON | \
-   HWY_NEON_BF16)
+// That leaves AVX-512 with and without VNNI, AVX2 and SSE2, or plain NEON. The kernels keep vectors in arrays, which
+// SVE does not allow, and which GCC cannot construct under NEON's extensions.
+#define HWY_DISABLED_TARGETS \
+  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | HWY_NEON | HWY_NEON_BF16)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -47,7 +47,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr Kernels kKernels{
     .column_order = column_order,
     .gemv = gemv,
-    .integer_gemv = integer_gemv,
+    .integer_gemv = integer_gemv<kUsualDots>,
     .gemm = gemm,
     .round_to_grid = round_to_grid,
     .tensor_core_gemm = tensor_core_gemm,
@@ -77,6 +77,14 @@ std::vector<SimdTarget> supported_targets() {
   const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
 #endif
   std::vector<SimdTarget> supported;
+#if HWY_ARCH_ARM_A64
+  static constexpr Kernels kWithDots = [] {
+    Kernels kernels = HWY_NAMESPACE::kKernels;
+    kernels.integer_gemv = HWY_NAMESPACE::integer_gemv<HWY_NAMESPACE::Dots::kOfFour>;
+    return kernels;
+  }();
+  if (platform::has_arm_dot_products()) supported.push_back({"NEON_DOT", &kWithDots});
+#endif
   for (const int64_t target : targets) {
 #define SLUICE_ADD_IF_CHOSEN(TARGET, NAMESPACE) \
   if (target == (TARGET)) supported.push_back({hwy::TargetName(target), &NAMESPACE::kKernels});

@@ -111,7 +111,10 @@ void multiply_decode_rows(const Workspace& work, const LinearArgs& args) {
 
   const auto by_bytes = static_cast<int>(kGemvTaskBytes / shape.strip_bytes());
   const int strips_per_task = std::max(1, std::min(by_bytes, shape.strips() / (kTasksPerThread * work.pool.size())));
-  work.for_each(ceil_div(shape.strips(), strips_per_task), [&](int64_t task, int /*thread*/) {
+  const auto weights_of = [&](int64_t task) {
+    return args.weights.data + task * strips_per_task * shape.strip_bytes();
+  };
+  work.for_each_reading(ceil_div(shape.strips(), strips_per_task), weights_of, [&](int64_t task, int /*thread*/) {
     const int first_strip = static_cast<int>(task) * strips_per_task;
     const int strips = std::min(strips_per_task, shape.strips() - first_strip);
     std::array<std::byte*, kGemvRows> outs{};

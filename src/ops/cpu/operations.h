@@ -11,6 +11,7 @@
 #include "base/thread_pool.h"
 #include "ops/backend.h"
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/node_queues.h"
 #include "ops/drafting.h"
 
 namespace sluice::ops::cpu {
@@ -33,6 +34,16 @@ struct Workspace {
       if (thread == 0) (*between_tasks)();
     };
     pool.for_each(count, std::cref(interrupted));
+  }
+
+  // The same, for tasks whose time goes on reading the weights at weights_of(index).
+  template <typename WeightsOf, typename Task>
+  void for_each_reading(int64_t count, const WeightsOf& weights_of, const Task& task) const {
+    const platform::MemoryNodes& nodes = platform::MemoryNodes::of_this_host();
+    if (nodes.count() == 1) return for_each(count, task);
+    const auto node_of = [&](int64_t index) { return nodes.of_address(weights_of(index)); };
+    NodeQueues queues(nodes.count(), count, node_of);
+    for_each(count, [&](int64_t /*index*/, int thread) { task(queues.take(nodes.of_this_thread()), thread); });
   }
 
   // Calls task(row) for rows that write to the KV cache. Sequences that share a page may write the same values to the

@@ -3,6 +3,7 @@
 #include <linux/mempolicy.h>
 #include <malloc.h>
 #include <sched.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
@@ -17,6 +18,8 @@
 #include <string_view>
 
 #include "base/numeric.h"
+#include "base/thread_pool.h"
+#include "platform/memory_nodes.h"
 
 namespace sluice::platform {
 namespace {
@@ -78,7 +81,8 @@ bool has_default_policy() {
   return syscall(SYS_get_mempolicy, &mode, nullptr, 0, nullptr, 0) == 0 && mode == MPOL_DEFAULT;
 }
 
-// Such as 0-1,4.
+// Such as 0-1,4. Cores are listed likewise.
+static_assert(kMaxNodes == CPU_SETSIZE);
 std::vector<int> read_node_list(std::istream& words) {
   std::vector<int> nodes;
   for (int first = 0; words >> first; words.ignore()) {
@@ -130,6 +134,14 @@ void limit_kept_memory() {
 
 void return_freed_memory() { malloc_trim(0); }
 
+bool has_arm_dot_products() {
+#ifdef HWCAP_ASIMDDP
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  return false;
+#endif
+}
+
 std::vector<int> usable_memory_nodes(const std::filesystem::path& root) {
   std::vector<int> nodes;
   std::ifstream status(root / "proc/self/status");
@@ -153,6 +165,54 @@ void advise_large_array(std::span<std::byte> memory) {
   for (const int node : kNodes) mask[node / kWordBits] |= uint64_t{1} << (node % kWordBits);
   // A refusal, which containers often give, costs only speed.
   syscall(SYS_mbind, memory.data(), memory.size(), MPOL_INTERLEAVE, mask.data(), kMaxNodes + 1, 0);
+}
+
+MemoryNodes::MemoryNodes(const fs::path& root) : node_of_core_(CPU_SETSIZE, -1) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  // A container may forbid the question, and then no policy could have been set.
+  if (int mode = MPOL_DEFAULT; syscall(SYS_get_mempolicy, &mode, nullptr, 0, nullptr, 0) == 0 && mode != MPOL_DEFAULT)
+    return;
+  const std::vector<int> nodes = usable_memory_nodes(root);
+  if (std::ssize(nodes) > kMost) return;
+  for (size_t index = 0; index < nodes.size(); ++index) {
+    std::ifstream list(root / "sys/devices/system/node" / ("node" + std::to_string(nodes[index])) / "cpulist");
+    std::vector<int> cores = read_node_list(list);
+    std::erase_if(cores, [&](int core) { return !CPU_ISSET(core, &allowed); });
+    if (cores.empty()) return;  // the weights may need its memory, so they stay interleaved
+    for (const int core : cores) node_of_core_[core] = static_cast<int>(index);
+  }
+  count_ = std::max(static_cast<int>(nodes.size()), 1);
+}
+
+int MemoryNodes::of_this_thread() const {
+  const int core = count_ > 1 ? sched_getcpu() : -1;
+  return core >= 0 && core < CPU_SETSIZE ? std::max(node_of_core_[core], 0) : 0;
+}
+
+void MemoryNodes::spread(std::span<std::byte> memory) const {
+  constexpr int kWritersPerNode = 8;
+  if (count_ == 1 || reinterpret_cast<uintptr_t>(memory.data()) % kStripeBytes != 0) return;
+  // In place of advise_large_array()'s policy. Unlike the default, this also keeps the system from moving the pages.
+  syscall(SYS_mbind, memory.data(), memory.size(), MPOL_LOCAL, nullptr, 0, 0);
+  const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const int writers = count_ * kWritersPerNode;
+  ThreadPool(writers).for_each(writers, [&](int64_t writer, int /*thread*/) {
+    // Every stripe of this writer is on the node of its first.
+    const size_t first = writer * kStripeBytes;
+    if (first >= memory.size()) return;
+    cpu_set_t before;
+    cpu_set_t cores{};
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      if (node_of_core_[core] == of_address(&memory[first])) CPU_SET(core, &cores);
+    }
+    const bool moved =
+        sched_getaffinity(0, sizeof before, &before) == 0 && sched_setaffinity(0, sizeof cores, &cores) == 0;
+    for (size_t stripe = first; stripe < memory.size(); stripe += writers * kStripeBytes) {
+      for (size_t at = stripe; at < std::min(stripe + kStripeBytes, memory.size()); at += page_bytes) memory[at] = {};
+    }
+    if (moved) sched_setaffinity(0, sizeof before, &before);
+  });
 }
 
 }  // namespace sluice::platform

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/fail.h"
+#include "platform/memory_nodes.h"
 
 namespace sluice::platform {
 
@@ -34,9 +35,17 @@ void limit_kept_memory() {}
 
 void return_freed_memory() { malloc_zone_pressure_relief(nullptr, 0); }
 
+bool has_arm_dot_products() { return true; }
+
 // A Mac has one memory node, and one size of page.
 std::vector<int> usable_memory_nodes(const std::filesystem::path& /*root*/) { return {0}; }
 
 void advise_large_array(std::span<std::byte> /*memory*/) {}
+
+MemoryNodes::MemoryNodes(const std::filesystem::path& /*root*/) {}
+
+int MemoryNodes::of_this_thread() const { return 0; }
+
+void MemoryNodes::spread(std::span<std::byte> /*memory*/) const {}
 
 }  // namespace sluice::platform

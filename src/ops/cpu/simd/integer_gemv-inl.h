@@ -23,7 +23,7 @@ HWY_INLINE void unpack_quads(const std::byte* codes, UnpackedBlocks& out) {
 // The words of a QuantizedTile's array that meet the blocks from `first_block` on.
 template <class D>
 HWY_INLINE hn::Vec<D> load_places(D d, const void* places, [[maybe_unused]] int first_block) {
-#if HWY_TARGET == HWY_AVX3_DL
+#if HWY_MAX_BYTES == 64
   // Highway has no broadcast of 32 bytes, and its Combine would cost a shuffle.
   return hn::BitCast(d, Ints{_mm512_maskz_broadcast_i64x4(0xFF, load_as(hn::Half<decltype(kI32)>(), places).raw)});
 #else
@@ -32,34 +32,50 @@ HWY_INLINE hn::Vec<D> load_places(D d, const void* places, [[maybe_unused]] int 
 #endif
 }
 
+// How many products of bytes an instruction adds.
+enum class Dots { kOfTwo, kOfFour };
+constexpr Dots kUsualDots = HWY_TARGET == HWY_AVX3_DL ? Dots::kOfFour : Dots::kOfTwo;
+
+template <class Inputs>
+HWY_INLINE Ints add_dots_of_four(Bytes weights, Inputs inputs, Ints sums) {
+#if HWY_ARCH_ARM_A64
+  // In assembly, so that the rest needs no extension. A biased weight fits a signed byte.
+  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(weights.raw), "w"(inputs.raw));
+  return sums;
+#else
+  return hn::SumOfMulQuadAccumulate(kI32, weights, inputs, sums);
+#endif
+}
+
+template <Dots kDots>
 HWY_INLINE Ints block_dots(const UnpackedBlocks& blocks, const QuantizedTile& input, int first_block) {
   const Ints correction = load_places(kI32, input.correction.data(), first_block);
-#if HWY_TARGET == HWY_AVX3_DL
-  Ints low = correction;
-  Ints high = hn::Zero(kI32);
-  for (int q = 0; q < 4; ++q) {
-    low = hn::SumOfMulQuadAccumulate(kI32, blocks.quads[q], load_places(kI8, input.low[q].data(), first_block), low);
-    high = hn::SumOfMulQuadAccumulate(kI32, blocks.quads[q], load_places(kI8, input.high[q].data(), first_block), high);
+  if constexpr (kDots == Dots::kOfFour) {
+    Ints low = correction;
+    Ints high = hn::Zero(kI32);
+    for (int q = 0; q < 4; ++q) {
+      low = add_dots_of_four(blocks.quads[q], load_places(kI8, input.low[q].data(), first_block), low);
+      high = add_dots_of_four(blocks.quads[q], load_places(kI8, input.high[q].data(), first_block), high);
+    }
+    return hn::ShiftLeft<8>(high) + low;
+  } else {
+    // Eight products of at most 24 * 128 fit 16 bits.
+    auto low = hn::Zero(kI16);
+    auto high = hn::Zero(kI16);
+    for (int q = 0; q < 4; ++q) {
+      low += hn::SatWidenMulPairwiseAdd(kI16, blocks.quads[q], load_places(kI8, input.low[q].data(), first_block));
+      high += hn::SatWidenMulPairwiseAdd(kI16, blocks.quads[q], load_places(kI8, input.high[q].data(), first_block));
+    }
+    return hn::WidenMulPairwiseAdd(kI32, high, hn::Set(kI16, 256)) +
+           hn::WidenMulPairwiseAdd(kI32, low, hn::Set(kI16, 1)) + correction;
   }
-  return hn::ShiftLeft<8>(high) + low;
-#else
-  // Eight products of at most 24 * 128 fit 16 bits.
-  auto low = hn::Zero(kI16);
-  auto high = hn::Zero(kI16);
-  for (int q = 0; q < 4; ++q) {
-    low += hn::SatWidenMulPairwiseAdd(kI16, blocks.quads[q], load_places(kI8, input.low[q].data(), first_block));
-    high += hn::SatWidenMulPairwiseAdd(kI16, blocks.quads[q], load_places(kI8, input.high[q].data(), first_block));
-  }
-  return hn::WidenMulPairwiseAdd(kI32, high, hn::Set(kI16, 256)) +
-         hn::WidenMulPairwiseAdd(kI32, low, hn::Set(kI16, 1)) + correction;
-#endif
 }
 
 // Accumulator 4i + t of weight row (g, half) is at [i][g][t][half]. Tile k adds to those with i = k mod 4.
 constexpr int kAccumulatorTiles = kExpertAccumulators / 4;
 using StripAccumulators = std::array<std::array<float, kTileBlocks>, kAccumulatorTiles>;
 
-template <bool kOneRow>
+template <Dots kDots, bool kOneRow>
 HWY_NOINLINE void accumulate_strip(const std::byte* tiles, int tile_count, const QuantizedTile* const* inputs, int rows,
                                    StripAccumulators* HWY_RESTRICT accumulators) {
   constexpr int kHeld = kWidth == 16 ? 4 : 2;  // as many unpacked vectors as the registers take
@@ -78,7 +94,7 @@ HWY_NOINLINE void accumulate_strip(const std::byte* tiles, int tile_count, const
         std::array<Floats, kHeld> terms;
         for (int i = 0; i < kHeld; ++i) {
           const Floats factor = held[i].scale * load_places(kF32, input.step.data(), i * kWidth);
-          terms[i] = hn::ConvertTo(kF32, block_dots(held[i], input, i * kWidth)) * factor;
+          terms[i] = hn::ConvertTo(kF32, block_dots<kDots>(held[i], input, i * kWidth)) * factor;
         }
         float* sums = &accumulators[row][k % kAccumulatorTiles][first];
         for (int i = 0; i < kHeld; ++i)
@@ -103,8 +119,9 @@ void write_accumulated(const Matmul& matmul, int strip, int row, const StripAccu
   write_strip(matmul, strip, row, sums.data());
 }
 
+template <Dots kDots>
 void integer_gemv(const Matmul& matmul, const QuantizedTile* const* inputs) {
-  const auto accumulate = matmul.rows == 1 ? accumulate_strip<true> : accumulate_strip<false>;
+  const auto accumulate = matmul.rows == 1 ? accumulate_strip<kDots, true> : accumulate_strip<kDots, false>;
   alignas(64) std::array<StripAccumulators, kGemvRows> accumulators;
   for (int strip = 0; strip < matmul.strips; ++strip) {
     std::fill_n(accumulators.begin(), matmul.rows, StripAccumulators{});

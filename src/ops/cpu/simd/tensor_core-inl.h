@@ -63,7 +63,7 @@ struct alignas(64) StripUnits {
 template <int kPair>
 HWY_INLINE Shorts integer_weights(Words word, Shorts scales) {
   // Twice the E2M1 value, times 2^11.
-#if HWY_TARGET == HWY_AVX3_DL
+#if HWY_MAX_BYTES == 64
   alignas(64) static constexpr std::array<int16_t, 32> kTable = [] {
     std::array<int16_t, 32> table{0, 1, 2, 3, 4, 6, 8, 12};
     for (int code = 31; code >= 0; --code)
