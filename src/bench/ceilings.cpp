@@ -43,9 +43,12 @@ double read_rate(ops::Backend& backend, std::span<const std::byte> memory, int l
 }  // namespace
 
 Ceilings measure_ceilings(const engine::EngineOptions& options) {
+  return measure_ceilings(options, *engine::open_backend(options));
+}
+
+Ceilings measure_ceilings(const engine::EngineOptions& options, ops::Backend& backend) {
   const int threads = options.threads.value_or(platform::usable_cores());
-  const std::unique_ptr<ops::Backend> backend = engine::open_backend(options);
-  device::Device& device = backend->device();
+  device::Device& device = backend.device();
   const std::unique_ptr<ops::Backend> cpu = ops::open_cpu_backend(threads);
 
   // Several times the largest caches.
@@ -59,7 +62,7 @@ Ceilings measure_ceilings(const engine::EngineOptions& options) {
   Ceilings ceilings{.host_read = read_rate(*cpu, host, 1)};
   if (!device.is_gpu()) return ceilings;
 
-  backend->reserve(ops::kLeastOpLimits);
+  backend.reserve(ops::kLeastOpLimits);
   const device::Buffer remote = device.allocate(host.size());
   device::Pinning pinned;
   try {
@@ -70,8 +73,8 @@ Ceilings measure_ceilings(const engine::EngineOptions& options) {
     device.copy(remote.get(), host.data(), host.size());
     return host.size();
   });
-  ceilings.gpu_read = read_rate(*backend, {remote.get(), host.size()}, 8);
-  ceilings.gpu_flops = best_rate(device, [&] { return backend->multiply_registers(); });
+  ceilings.gpu_read = read_rate(backend, {remote.get(), host.size()}, 8);
+  ceilings.gpu_flops = best_rate(device, [&] { return backend.multiply_registers(); });
   return ceilings;
 }
 

@@ -17,6 +17,8 @@ struct Ceilings {
 
 // It takes about a second, and gives back the memory that it uses.
 Ceilings measure_ceilings(const engine::EngineOptions& options);
+// The same, on a back end that is open already and has no model yet.
+Ceilings measure_ceilings(const engine::EngineOptions& options, ops::Backend& backend);
 
 std::string describe(const Ceilings& ceilings);
 Json ceilings_as_json(const Ceilings& ceilings);

@@ -71,7 +71,7 @@ void run_plan(const PlanOptions& asked) {
     if (options.device == "cpu") description.gpu = "none";
     scenario.host = described_machine(description);
   } else {
-    scenario.host = {engine::machine_with(backend->device()), bench::measure_ceilings(options)};
+    scenario.host = {engine::machine_with(backend->device()), bench::measure_ceilings(options, *backend)};
   }
   apply_given_rates(asked.gigabytes_per_second, scenario.host.ceilings);
   scenario.ranks_on_host = ranks_on_each_host(asked, scenario.host.machine);

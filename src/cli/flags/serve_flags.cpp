@@ -182,7 +182,8 @@ void add_media_flags(CLI::App& command, media::MediaOptions& options) {
 }  // namespace
 
 void add_model_flags(CLI::App& command, ModelOptions& options) {
-  add_nonempty(command, "--config", "FILE", options.config_file, "A YAML file of flags; the command line wins");
+  add_nonempty(command, "--config", "FILE", options.config_file, "A YAML file of flags; the command line wins")
+      ->configurable(false);
   add_log_flags(command);
   add_nonempty(command, "MODEL", "", options.model,
                "A checkpoint's folder, a Hugging Face name (ORG/NAME[@REVISION]), or random weights: "

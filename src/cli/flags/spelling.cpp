@@ -172,8 +172,8 @@ class Speller {
           word = end - 1;
         }
       }
-      // synth's own --config names a model's config.json.
-      if (flag.name == "--config" && command_->get_name() != "synth") config_file_ = flag.value;
+      // A file of flags cannot name another, which tells it from a --config that means something else.
+      if (flag.name == "--config" && !option->get_configurable()) config_file_ = flag.value;
       add(flag, *option);
       if (!further_.empty() && further_.back().place == 0) further_.back().place = line_.words.size();
     }
@@ -238,7 +238,7 @@ class Speller {
       refuse(fmt::format("{} has no flag '{}'{}", command_->get_name(), key,
                          suggestion(flag.name.substr(0, flag.name.find(' ')), flags_of(*command_, ""))));
     }
-    if (flag.name == "--config" || flag.name == "--help") refuse(key + " belongs on the command line");
+    if (!option->get_configurable()) refuse(key + " belongs on the command line");
     const auto [earlier, is_new] = in_config_.try_emplace({flag.name, flag.keys}, entry.place);
     if (!is_new) refuse(fmt::format("{} is already set at {}", key, earlier->second));
 

@@ -14,6 +14,7 @@ namespace {
 enum class Maker { kNvidia, kAmd, kApple };
 
 // The maker's nominal figures. Apple gives no FLOPs, so those are what others have calculated for its shader cores.
+// The DGX Spark's are an eighth of NVIDIA's figure for sparse FP4, as on the RTX PRO 6000.
 struct KnownGpu {
   std::string_view name;  // as --gpu takes it
   double gibibytes;       // that its driver shows; of unified memory, the most that it is sold with
@@ -40,7 +41,7 @@ constexpr auto kKnownGpus = std::to_array<KnownGpu>({
     {"strix-halo", 125, 256, 59, 0, Maker::kAmd},
     {"m2-ultra", 192, 800, 27, 0, Maker::kApple},
     {"m3-ultra", 512, 819, 28, 0, Maker::kApple},
-    {"m4-max", 128, 546, 16, 0, Maker::kApple},
+    {"m4-max", 128, 546, 18, 0, Maker::kApple},
 });
 
 // People write a name with these or without them.

@@ -22,13 +22,14 @@ std::optional<Forecast> forecast_here(const std::string& folder, const ModelOpti
   scenario.options.vision = asked.takes_media();
   if (as_hub_name(scenario.options.drafter)) scenario.options.drafter = "none";  // it has yet to be fetched
   if (scenario.options.drafter == "dspark" && scenario.model.has_dspark) scenario.options.drafter = "auto";
+  // Only an open back end knows the free memory, with its own context counted, and the scratch that it will take.
   const std::unique_ptr<ops::Backend> backend = engine::open_backend(scenario.options);
   scenario.host.machine = engine::machine_with(backend->device());
   Forecast forecast = make_forecast(scenario, *backend, scenario.options.cache_format);
   if (!forecast.refusal && !forecast.uses_disk()) return forecast;
 
   // Only now are the speeds wanted, which take a second to measure.
-  scenario.host.ceilings = bench::measure_ceilings(scenario.options);
+  scenario.host.ceilings = bench::measure_ceilings(scenario.options, *backend);
   forecast = make_forecast(scenario, *backend, scenario.options.cache_format);
   if (forecast.uses_disk()) {
     log_warning(fmt::format("experts will be read from the disk as they are needed, at an estimated {} tokens a second",
