@@ -129,3 +129,17 @@ def test_results_that_cannot_be_written_are_a_failure(sluice):
         run = bench(sluice, {}, stdout=full)
     assert run.returncode == 1
     assert "cannot write the results" in run.stderr
+
+
+def test_a_prompt_that_reads_experts_from_files_gives_that_rate_beside_the_disks(sluice, synth):
+    model = synth("--layers", "6", "--experts", "32", "--expert-width", "1024")
+    flags = {"--tests": "prefill", "--max-model-len": 256, "--max-num-seqs": 1, "--threads": 2}
+    results = {
+        memory: json.loads(bench(sluice, flags | {"--host-memory": memory}, "--json", model=model).stdout)["results"][0]
+        for memory in ("1G", "615M")
+    }
+    assert "disk" not in results["1G"]
+    paged = results["615M"]
+    expert_bytes = paged["disk"]["bytes_per_second"] * paged["seconds"] / paged["experts_from_disk"]
+    assert expert_bytes == pytest.approx(3 * 256 * 1024 * 9 / 16, rel=0.01)
+    assert paged["disk"]["ceiling_bytes_per_second"] > 0

@@ -38,9 +38,12 @@ constexpr Dots kUsualDots = HWY_TARGET == HWY_AVX3_DL ? Dots::kOfFour : Dots::kO
 
 template <class Inputs>
 HWY_INLINE Ints add_dots_of_four(Bytes weights, Inputs inputs, Ints sums) {
-#if HWY_ARCH_ARM_A64
-  // In assembly, so that the rest needs no extension. A biased weight fits a signed byte.
-  asm(".arch_extension dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(weights.raw), "w"(inputs.raw));
+  // Arm's instruction takes signed bytes, which a biased weight fits.
+#ifdef __ARM_FEATURE_DOTPROD
+  return hn::SumOfMulQuadAccumulate(kI32, hn::BitCast(kI8, weights), inputs, sums);
+#elif HWY_ARCH_ARM_A64
+  // In assembly, so that the compiler uses the extension nowhere else.
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(weights.raw), "w"(inputs.raw));
   return sums;
 #else
   return hn::SumOfMulQuadAccumulate(kI32, weights, inputs, sums);
