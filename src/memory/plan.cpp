@@ -119,6 +119,7 @@ class Planner {
 
   // Half of the host's spare memory is left to everything else that lives there.
   MemoryPlan resident() const {
+    if (required_.host_weight_bytes > 0) require_host(host_headroom_);
     const int64_t spare = resident_spare();
     MemoryPlan plan =
         with_pages(std::max(offered(device_, spare, gpu_ ? 90 : 50), std::min(spare, useful_pages_ * page_)) / page_);
@@ -192,7 +193,11 @@ class Planner {
 
   int require_host_slots() const {
     const int slots = fewest_host_slots(required_.experts, required_.layer_experts);
-    const int64_t needed = slots * slot_ + host_headroom_;
+    require_host(slots * slot_ + host_headroom_);
+    return slots;
+  }
+
+  void require_host(int64_t needed) const {
     const int64_t there = allowed(required_.host_memory);
     if (needed > there && !required_.unified) {
       throw DoesNotFit(fmt::format(
@@ -202,7 +207,6 @@ class Planner {
           required_.low_vram ? "; lower --max-model-len, or choose a smaller --kv-cache-dtype" : "",
           required_.host_memory.limit ? "; raise --host-memory" : ""));
     }
-    return slots;
   }
 
   [[noreturn]] void refuse_device() const {

@@ -359,7 +359,7 @@ TEST_P(StoreOnCpu, AnUnknownTensorCoreLeavesPrefillToTheLink) {
 }
 
 TEST_P(StoreOnCpu, GraphsAreBoundedByTheirNumberAndByFreeMemory) {
-  for (const auto& [free_bytes, most] : {std::pair{kGiB, device::kMaxGraphRows}, {kMiB, 3}}) {
+  for (const auto& [free_bytes, most] : {std::pair{kGiB, device::kMaxGraphRows}, {kMiB, device::kMostLanes + 1}}) {
     faulty_->pretended_free_bytes = free_bytes;
     device::GraphCache graphs(faulty_->device());
     const auto runs = std::make_shared<int>();
