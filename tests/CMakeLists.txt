@@ -29,6 +29,7 @@ sluice_helper(sanitizer_options support/sanitizer_options.cpp KIND OBJECT EXCLUD
 sluice_helper(scripted_model api/scripted_model.cpp KIND STATIC LINK sluice_api)
 sluice_helper(scripted_server server/scripted_server.cpp LINK scripted_model sluice_server)
 sluice_helper(cache_probe ops/cache_probe.cpp LINK sluice_ops)
+sluice_helper(ggml_probe ops/ggml_probe.cpp LINK sluice_ops)
 sluice_helper(draft_probe model/draft/draft_probe.cpp LINK sluice_model)
 sluice_helper(tower_probe model/vision/tower_probe.cpp LINK sluice_model)
 sluice_helper(text_probe text/constraint_probe.cpp text/probe.cpp LINK sluice_text)

@@ -4,8 +4,8 @@
 // each tensor that the config calls for (schema/) to a weight format (formats/). The result is a StoredModel of Tensors
 // that read on demand, so a wrong or damaged download is refused before any weight is loaded.
 //
-// The layers above see only this interface. Behind it may be a folder, random weights (synthetic/) or one rank's shard
-// of either (sharding/). convert/ writes a checkpoint in another format.
+// The layers above see only this interface. Behind it may be a folder, GGUF files (gguf/), random weights (synthetic/)
+// or one rank's shard of any (sharding/). convert/ writes a checkpoint in another format.
 
 #include <cstddef>
 #include <cstdint>
@@ -43,7 +43,7 @@ struct StoredLinear {
   int rows = 0;
   int columns = 0;
   const Tensor* codes = nullptr;
-  const Tensor* scales = nullptr;             // of blocks, of groups or of rows
+  const Tensor* scales = nullptr;             // of blocks, of groups or of rows; null if `codes` has them
   const Tensor* global_scale = nullptr;       // divides the outputs
   const Tensor* global_multiplier = nullptr;  // or multiplies them
   const Tensor* biases = nullptr;
@@ -102,6 +102,8 @@ struct StoredModel {
   std::vector<std::shared_ptr<const Tensor>> slices;  // owns the parts of stacked tensors that modules point to
   std::set<std::string> lossy_formats;                // by name
   std::set<std::string> drafters;                     // whose tensors are among the shards
+
+  StoredLinear ggml_embedding;  // `embedding` as a module, if it has one of ggml's types
 };
 
 // A model whose config and tensor headers have been read and checked against each other. No weight has been read.
@@ -115,7 +117,8 @@ class Checkpoint {
   virtual const StoredModel& weights() const = 0;
   // The text of a file beside the weights, such as "tokenizer.json", as it is stored.
   virtual std::optional<std::string> read_file(const std::string& file_name) const = 0;
-  virtual std::optional<std::string> folder() const { return std::nullopt; }  // a synthetic one has none
+  // Or the first of its GGUF files. A synthetic one has none.
+  virtual std::optional<std::string> folder() const { return std::nullopt; }
 };
 
 }  // namespace sluice::checkpoint

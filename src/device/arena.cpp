@@ -48,8 +48,8 @@ uint64_t Arena::most_overhang_bytes(const DeviceInfo& device, uint64_t largest_i
   return device.total_bytes / piece_stride(device, largest_item) * largest_item;
 }
 
-Arena Arena::on_host(const DeviceInfo& gpu, int slots, uint64_t slot_bytes) {
-  return {*open_cpu_device(), std::vector(slots, slot_bytes), gpu.largest_pinning};
+Arena Arena::on_host(const DeviceInfo& gpu, std::span<const uint64_t> slot_bytes) {
+  return {*open_cpu_device(), slot_bytes, gpu.largest_pinning};
 }
 
 Arena Arena::pinned(Device& gpu, std::span<const uint64_t> item_bytes) {

@@ -17,8 +17,8 @@ class Arena {
   Arena(Device& device, uint64_t bytes, uint64_t largest_item);
   // The most that those overhangs take of a device.
   static uint64_t most_overhang_bytes(const DeviceInfo& device, uint64_t largest_item);
-  // Equal slots in host memory, in pieces that `gpu` can pin.
-  static Arena on_host(const DeviceInfo& gpu, int slots, uint64_t slot_bytes);
+  // Slots of these sizes in host memory, in pieces that `gpu` can pin.
+  static Arena on_host(const DeviceInfo& gpu, std::span<const uint64_t> slot_bytes);
   // For items of these sizes in host memory, which `gpu`'s kernels can reach. Throws if it cannot be pinned.
   static Arena pinned(Device& gpu, std::span<const uint64_t> item_bytes);
 

@@ -40,14 +40,26 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
          tiers.device_slots, tiers.host_slots, all, layout.experts);
   }
   const int device_only = std::min(all - tiers.host_slots, std::max(tiers.device_slots - memory::kMovingExperts, 0));
-  int placed = 0;
+  std::vector<memory::SizeCount> free_host =
+      memory::host_slots_by_size(layout.sizes(), layout.experts, tiers.host_slots);
+  sizes_ = static_cast<int>(free_host.size());
+  std::vector<int> unplaced(sizes_);
+  for (const ops::ExpertShape& shape : layout.layers) {
+    const auto own = std::ranges::find(free_host, shape.bytes(), &memory::SizeCount::bytes);
+    size_of_layer_.push_back(own == free_host.end() ? 0 : static_cast<int>(own - free_host.begin()));
+    if (shape.bytes() > 0) unplaced[size_of_layer_.back()] += layout.experts;
+  }
+  int on_device = 0;
   for (int expert = 0; expert < layout.experts; ++expert) {
-    for (int layer = layout.next_layer(0); layer >= 0; layer = layout.next_layer(layer + 1), ++placed) {
+    for (int layer = layout.next_layer(0); layer >= 0; layer = layout.next_layer(layer + 1)) {
       ExpertPlace& place = places_[layout.id(layer, expert)];
-      if (placed < device_only) {
-        place.device = placed;
-      } else if (placed < device_only + tiers.host_slots) {
-        place.host = placed - device_only;
+      memory::SizeCount& slots = free_host[size_of_layer_[layer]];
+      if (unplaced[size_of_layer_[layer]]-- > slots.count && on_device < device_only) {
+        place.device = on_device++;
+      } else if (slots.count > 0) {
+        --slots.count;
+        place.host = static_cast<int>(host_slot_bytes_.size());
+        host_slot_bytes_.push_back(slots.bytes);
         // A slight preference, so that the free slots are filled evenly too.
         heat_[layout.id(layer, expert)] *= 2 - static_cast<float>(expert) / static_cast<float>(layout.experts);
       }
@@ -128,9 +140,10 @@ const Directory::Candidates& Directory::candidates_in(int layer) {
   return found;
 }
 
-std::optional<ExpertId> Directory::find(Candidate kind, int end_layer) {
+std::optional<ExpertId> Directory::find(Candidate kind, int end_layer, std::optional<int> size) {
   std::optional<ExpertId> best;
   for (int layer = 0; layer < end_layer && layer < std::ssize(candidates_); ++layer) {
+    if (size && size_of_layer_[layer] != size) continue;
     if (const std::optional<ExpertId> expert = candidates_in(layer)[kind]) offer(best, kind, *expert);
   }
   return best;
@@ -175,12 +188,13 @@ std::optional<Move> Directory::promote() {
 }
 
 std::optional<Move> Directory::write_back(int end_layer, bool only_urgent) {
-  const std::optional<ExpertId> coldest = find(kColdestWithoutCopy, end_layer);
-  const std::optional<ExpertId> hottest = find(kHottestClean, end_layer);
-  if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : kLeastGain)) {
-    return std::nullopt;
+  for (int size = 0; size < sizes_; ++size) {
+    const std::optional<ExpertId> coldest = find(kColdestWithoutCopy, end_layer, size);
+    const std::optional<ExpertId> hottest = find(kHottestClean, end_layer, size);
+    if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : kLeastGain)) continue;
+    return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
   }
-  return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
+  return std::nullopt;
 }
 
 std::optional<Move> Directory::stage(ExpertId expert, int layer, bool guess) {
@@ -207,9 +221,14 @@ Move Directory::read(ExpertId expert) {
   // A few clean experts are kept, or there could be no promotions.
   const auto clean =
       std::ranges::count_if(places_, [](const auto& place) { return place.on_device() && place.on_host(); });
-  std::optional<ExpertId> victim = clean > memory::kMovingExperts ? find(kHottestClean) : std::nullopt;
+  const int size = size_of_layer_[layout_.layer_of(expert)];
+  const uint64_t bytes = layout_.layers[layout_.layer_of(expert)].bytes();
+  const auto frees_a_slot = [&](const ExpertPlace& place) {
+    return droppable(place) && (sizes_ == 1 || host_slot_bytes_[place.host] == bytes);
+  };
+  std::optional<ExpertId> victim = clean > memory::kMovingExperts ? find(kHottestClean, INT_MAX, size) : std::nullopt;
   if (!victim)
-    victim = least(droppable, [&](ExpertId other) { return std::pair(places_[other].on_device(), heat_[other]); });
+    victim = least(frees_a_slot, [&](ExpertId other) { return std::pair(places_[other].on_device(), heat_[other]); });
   if (!victim) fail("every host slot of the expert store is in use");
   return begin(Move::Kind::kRead, expert, std::exchange((*this)[*victim].host, kNoSlot));
 }

@@ -79,6 +79,7 @@ class Directory {
   // No move may be under way, and no expert held. Returns the moves that must finish before the slots are clear.
   std::vector<Move> limit_device_slots(int count);
   int device_slots() const { return device_slots_; }
+  std::span<const uint64_t> host_slot_bytes() const { return host_slot_bytes_; }
 
  private:
   enum Candidate { kHottestAbsent, kColdestClean, kHottestClean, kColdestWithoutCopy, kCandidateKinds };
@@ -88,7 +89,7 @@ class Directory {
   std::optional<ExpertId> least(const Eligible& eligible, const Key& key) const;
   void offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const;
   const Candidates& candidates_in(int layer);
-  std::optional<ExpertId> find(Candidate kind, int end_layer = INT_MAX);
+  std::optional<ExpertId> find(Candidate kind, int end_layer = INT_MAX, std::optional<int> size = {});
   int take_free_slot() { return free_device_.extract(free_device_.begin()).value(); }
   template <typename Rank>
   int take_device_slot(const Rank& rank, int worst_rank);
@@ -97,6 +98,10 @@ class Directory {
   const ExpertLayout& layout_;
   bool uses_disk_;
   int device_slots_;
+  // A host slot passes only between experts of one size. Sizes are numbered from 0.
+  int sizes_ = 0;
+  std::vector<int> size_of_layer_;
+  std::vector<uint64_t> host_slot_bytes_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;
   // For each layer, until it changes. A step waits for the lock meanwhile, so a search must not visit every expert.

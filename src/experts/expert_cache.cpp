@@ -1,6 +1,7 @@
 #include "experts/expert_cache.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -23,8 +24,12 @@ ExpertCache::ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers,
       most_prefill_reads_(std::min(1 + tiers.host_slots - memory::fewest_host_slots(layout.count(), layout.experts),
                                    kMostPrefillReads)),
       arena_(arena),
-      host_(device::Arena::on_host(device, tiers.host_slots, slot_bytes_)),
-      reader_(std::move(reader)) {}
+      host_(device::Arena::on_host(device, directory.host_slot_bytes())),
+      host_offsets_(tiers.host_slots),
+      reader_(std::move(reader)) {
+  const std::span<const uint64_t> sizes = directory.host_slot_bytes();
+  std::exclusive_scan(sizes.begin(), sizes.end(), host_offsets_.begin(), uint64_t{0});
+}
 
 int ExpertCache::device_slots_beside(uint64_t lent_bytes) const {
   return static_cast<int>(std::min<uint64_t>((arena_->size() - lent_bytes) / slot_bytes_, most_device_slots_));

@@ -23,7 +23,7 @@ class ExpertCache {
               const device::Arena* arena, ExpertReader reader);
 
   std::byte* device_slot(int slot) const { return arena_->at(arena_->size() - (slot + 1) * slot_bytes_); }
-  std::byte* host_slot(int slot) const { return host_.at(slot * slot_bytes_); }
+  std::byte* host_slot(int slot) const { return host_.at(host_offsets_[slot]); }
   device::Arena& host_memory() { return host_; }
   int device_slots_beside(uint64_t lent_bytes) const;
   // How many experts may be read for a prefill at once, without holding host slots that a step could need.
@@ -62,6 +62,7 @@ class ExpertCache {
   int most_prefill_reads_;
   const device::Arena* arena_;
   device::Arena host_;
+  std::vector<uint64_t> host_offsets_;
   ExpertReader reader_;
   std::optional<std::string> fault_;
   Stopwatch miss_watch_;

@@ -16,6 +16,17 @@ uint64_t ExpertLayout::bytes() const {
 
 uint64_t ExpertLayout::slot_bytes() const { return std::ranges::max(layers, {}, &ops::ExpertShape::bytes).bytes(); }
 
+std::vector<memory::SizeCount> ExpertLayout::sizes() const {
+  std::vector<memory::SizeCount> sizes;
+  for (const ops::ExpertShape& shape : layers) {
+    if (shape.bytes() == 0) continue;
+    auto known = std::ranges::find(sizes, shape.bytes(), &memory::SizeCount::bytes);
+    if (known == sizes.end()) known = sizes.insert(known, {shape.bytes()});
+    known->count += experts;
+  }
+  return sizes;
+}
+
 int ExpertLayout::next_layer(int layer) const {
   while (layer < std::ssize(layers) && layers[layer].bytes() == 0) ++layer;
   return layer < std::ssize(layers) ? layer : -1;

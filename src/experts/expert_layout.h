@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "memory/expert_tiers.h"
 #include "ops/expert_mlp.h"
 
 namespace sluice::experts {
@@ -24,6 +25,7 @@ struct ExpertLayout {
   int count() const;
   uint64_t bytes() const;
   uint64_t slot_bytes() const;
+  std::vector<memory::SizeCount> sizes() const;  // of the experts, each size once
   // The first layer with experts from `layer` on, or -1.
   int next_layer(int layer) const;
 

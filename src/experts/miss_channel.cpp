@@ -50,7 +50,7 @@ class PollingChannel final : public MissChannel {
   void run_experts(const ops::MissReportArgs& layer) override {
     backend_.receive_plan(layer);
     run_whole_experts(backend_, layer);
-    if (!layer.work.shape.is_nvfp4()) return;
+    if (!layer.work.shape.decodes_in_integers()) return;
     backend_.collect_picks(layer);
     run_down_projections(backend_, layer);
   }

@@ -14,8 +14,8 @@ double seconds(size_t bytes, double rate) { return rate > 0 ? static_cast<double
 }  // namespace
 
 void split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates) {
-  // Only NVFP4 has an arithmetic that the CPU and the GPU share.
-  if (!shape.is_nvfp4()) {
+  // Only the integers are an arithmetic that the CPU and the GPU share.
+  if (!shape.decodes_in_integers()) {
     for (Miss& miss : misses) miss.way = MissWay::kLink;
     return;
   }

@@ -28,7 +28,9 @@ ops::ExpertPlan lay_out_plan(const ExpertLayout& layout, BumpAllocator& allocato
 }
 
 ops::DeviceMissBuffers lay_out_device_buffers(const ExpertLayout& layout, size_t rows, BumpAllocator& allocator) {
-  const auto down_bytes = [](const ops::ExpertShape& shape) { return shape.is_nvfp4() ? shape.down.bytes() : 0; };
+  const auto down_bytes = [](const ops::ExpertShape& shape) {
+    return shape.decodes_in_integers() ? shape.down.bytes() : 0;
+  };
   return {.state = allocator.take<ops::MissState>(1),
           .plan = lay_out_plan(layout, allocator),
           .inner = allocator.take<Bf16>(rows * layout.picks_per_row * layout.first_shape().inner_width()),
@@ -231,7 +233,7 @@ class OffloadStore final : public ExpertStore {
       return true;
     } catch (const Error& error) {
       if (!std::ranges::all_of(layout_.layers,
-                               [](const auto& shape) { return shape.bytes() == 0 || shape.is_nvfp4(); })) {
+                               [](const auto& shape) { return shape.bytes() == 0 || shape.decodes_in_integers(); })) {
         fail("{}. The GPU must read experts of this format from pinned memory; lower --host-memory", error.what());
       }
       log_warning(
@@ -247,12 +249,15 @@ class OffloadStore final : public ExpertStore {
     std::vector<const std::byte*> samples;
     ops::ExpertShape shape;
     for (const ExpertRead& read : cache_.first_reads()) {
-      if (!read.on_host || !layout_.layers[read.layer].is_nvfp4() || samples.size() == kCalibrationExperts) continue;
-      shape = layout_.layers[read.layer];
+      const ops::ExpertShape& own = layout_.layers[read.layer];
+      if (!read.on_host || !own.decodes_in_integers() || samples.size() == kCalibrationExperts) continue;
+      if (!samples.empty() && (own.gate_up.format != shape.gate_up.format || own.down.format != shape.down.format))
+        continue;
+      shape = own;
       samples.push_back(read.place);
     }
     if (samples.empty()) {
-      log_info("missed experts: the GPU reads them from host memory, since only NVFP4 has the same bits on the CPU");
+      log_info("missed experts: the GPU reads them from host memory, since this format has other bits on the CPU");
       return kCpuAlone;
     }
     const MissRates rates = measure_miss_rates(backend_, *cpu_, shape, cache_.host_memory(), samples);

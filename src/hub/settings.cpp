@@ -88,6 +88,15 @@ std::string find_token(const std::optional<fs::path>& home) {
 }  // namespace
 
 std::optional<HubName> parse_hub_name(std::string_view text) {
+  if (const size_t colon = text.find(':'); colon != std::string_view::npos) {
+    const size_t end = std::min(text.find('@', colon), text.size());
+    const std::string_view quantisation = text.substr(colon + 1, end - colon - 1);
+    const std::string rest = std::string(text.substr(0, colon)).append(text.substr(end));
+    if (!is_name_part(quantisation) || rest.find(':') != std::string::npos) return std::nullopt;
+    std::optional<HubName> name = parse_hub_name(rest);
+    if (name) name->quantisation = quantisation;
+    return name;
+  }
   const size_t at = text.find('@');
   const std::string_view repository = text.substr(0, at);
   const size_t slash = repository.find('/');

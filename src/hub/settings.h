@@ -7,15 +7,18 @@
 
 namespace sluice::hub {
 
-// A model on a Hugging Face hub. Both parts are safe to use in a path.
+// A model on a Hugging Face hub. Its parts are safe to use in a path.
 struct HubName {
   std::string repository;         // ORG/NAME
   std::string revision = "main";  // a branch, a tag or a commit
+  std::string quantisation;       // which set of GGUF files, or empty
 
-  std::string text() const { return revision == "main" ? repository : repository + '@' + revision; }
+  std::string text() const {
+    return repository + (quantisation.empty() ? "" : ':' + quantisation) + (revision == "main" ? "" : '@' + revision);
+  }
 };
 
-// Reads ORG/NAME or ORG/NAME@REVISION, by the hub's own rules for names.
+// Reads ORG/NAME, which :QUANT and @REVISION may follow in either order, by the hub's own rules for names.
 std::optional<HubName> parse_hub_name(std::string_view text);
 
 struct HubSettings {

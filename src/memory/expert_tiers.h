@@ -1,10 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
+#include <span>
+#include <vector>
 
 namespace sluice::memory {
 
-// How many experts each memory holds, for a model whose experts do not all stay on its device. A slot fits the largest.
+// How many experts each memory holds, for a model whose experts do not all stay on its device.
+// A device slot fits the largest, and host_slots_by_size() says what the host's fit.
 struct ExpertTiers {
   int device_slots = 0;         // while no page is in use; 0 on the CPU, which reads the host's slots
   int fewest_device_slots = 0;  // while every page is
@@ -28,5 +32,16 @@ inline constexpr int kMovingExperts = 4;
 constexpr int fewest_host_slots(int all_experts, int layer_experts) {
   return std::min(all_experts, layer_experts + kMovingExperts);
 }
+
+// So many experts, or slots, of one size.
+struct SizeCount {
+  uint64_t bytes = 0;
+  int count = 0;
+};
+
+// Where layers differ in their experts' size, a host slot has one of those sizes, and holds only such experts. Each
+// size gets enough slots for a step's and a prefill's reads, and a share of the rest. With too few for that, the result
+// is one entry, of slots that fit any expert.
+std::vector<SizeCount> host_slots_by_size(std::span<const SizeCount> experts, int layer_experts, int host_slots);
 
 }  // namespace sluice::memory

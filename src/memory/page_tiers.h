@@ -15,7 +15,8 @@ class PageTiers {
  public:
   PageTiers(KvCache& pages, int host_pages, std::unique_ptr<DiskTier> disk)
       : pages_(pages),
-        host_memory_(device::Arena::on_host(pages.device().info(), host_pages, pages.layout().bytes())),
+        host_memory_(
+            device::Arena::on_host(pages.device().info(), std::vector<uint64_t>(host_pages, pages.layout().bytes()))),
         disk_(std::move(disk)) {
     try {
       host_memory_.pin(pages.device());

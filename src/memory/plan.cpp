@@ -87,7 +87,7 @@ class Planner {
   }
   int64_t tiered_spare() const {
     const int64_t pinned =
-        gpu_ ? std::min(allowed(required_.host_memory), required_.experts * slot_ + moved_to_host(required_)) : 0;
+        gpu_ ? std::min(allowed(required_.host_memory), host_bytes(required_.experts) + moved_to_host(required_)) : 0;
     return allowed(device_) - device_headroom_ - pinned / kPinnedBytesPerTableByte - unified_host_slots_ * slot_ -
            static_cast<int64_t>(required_.dense_bytes + required_.tiered_scratch_bytes);
   }
@@ -108,6 +108,14 @@ class Planner {
   }
   int slots_in(int64_t bytes) const {
     return static_cast<int>(std::clamp<int64_t>(bytes / slot_, 0, required_.experts));
+  }
+
+  int64_t host_bytes(int slots) const { return static_cast<int64_t>(required_.host_slot_bytes(slots)); }
+  int host_slots_in(int64_t bytes) const {
+    if (required_.expert_sizes.size() < 2) return slots_in(bytes);
+    int slots = required_.experts;
+    while (slots > 0 && host_bytes(slots) > bytes) --slots;
+    return slots;
   }
 
   MemoryPlan with_pages(int64_t available) const {
@@ -139,7 +147,8 @@ class Planner {
     const int64_t spare = tiered_spare();
     const int64_t cache = std::min({useful_pages_ * page_, spare - least_slots() * slot_, spare / 2});
     MemoryPlan plan = with_pages(cache / page_);
-    plan.tiers = {.host_slots = std::max(least_slots(), slots_in(offered(device_, spare - plan.pages * page_, 90)))};
+    plan.tiers = {.host_slots =
+                      std::max(least_slots(), host_slots_in(offered(device_, spare - plan.pages * page_, 90)))};
     return plan;
   }
 
@@ -167,8 +176,8 @@ class Planner {
         std::clamp(host_slots_without_disk(required_.experts, required_.layer_experts, tiers.fewest_device_slots),
                    require_host_slots(), most_host_slots());
     // The prefix cache has first call on half of the rest. More copies of experts only save write-backs.
-    plan.host_pages = host_pages(plan, (host_spare() - tiers.host_slots * slot_) / 2);
-    tiers.host_slots = std::max(tiers.host_slots, slots_in(host_spare() - plan.host_pages * whole_page_));
+    plan.host_pages = host_pages(plan, (host_spare() - host_bytes(tiers.host_slots)) / 2);
+    tiers.host_slots = std::max(tiers.host_slots, host_slots_in(host_spare() - plan.host_pages * whole_page_));
     plan.tiers = tiers;
     return plan;
   }
@@ -185,11 +194,11 @@ class Planner {
     }
     MemoryPlan plan = with_pages(cache / page_);
     const int wanted = host_slots_without_disk(required_.experts, required_.layer_experts, slots);
-    plan.tiers = {slots, slots, std::max(std::min(wanted, slots_in(host_spare())), require_host_slots())};
+    plan.tiers = {slots, slots, std::max(std::min(wanted, host_slots_in(host_spare())), require_host_slots())};
     return plan;
   }
 
-  int most_host_slots() const { return std::max(slots_in(host_spare()), require_host_slots()); }
+  int most_host_slots() const { return std::max(host_slots_in(host_spare()), require_host_slots()); }
 
   int require_host_slots() const {
     const int slots = fewest_host_slots(required_.experts, required_.layer_experts);
@@ -260,6 +269,13 @@ Budget MemoryRequirements::device_memory() const {
   if (gpu.empty()) return host_memory;
   const bool host_rules = unified && host_memory.limit && (!gpu_memory.limit || host_memory.limit < gpu_memory.limit);
   return host_rules ? host_memory : gpu_memory;
+}
+
+uint64_t MemoryRequirements::host_slot_bytes(int slots) const {
+  if (expert_sizes.empty()) return slots * slot_bytes;
+  uint64_t total = 0;
+  for (const auto [bytes, count] : host_slots_by_size(expert_sizes, layer_experts, slots)) total += count * bytes;
+  return total;
 }
 
 uint64_t default_request_bytes(const Budget& host_memory) {

@@ -51,6 +51,7 @@ struct MemoryRequirements {
   uint64_t slot_bytes = 0;  // room for the largest expert
   int experts = 0;          // in all
   int layer_experts = 0;
+  std::vector<SizeCount> expert_sizes;  // if empty, all have slot_bytes
   uint64_t resident_scratch_bytes = 0;
   uint64_t tiered_scratch_bytes = 0;
 
@@ -64,6 +65,7 @@ struct MemoryRequirements {
 
   // The memory that holds the dense weights.
   Budget device_memory() const;
+  uint64_t host_slot_bytes(int slots) const;  // of them all
   uint64_t device_page_bytes() const { return low_vram ? low_vram->resident_page_bytes : page_bytes; }
 };
 

@@ -14,6 +14,13 @@ std::string describe(const Budget& budget) {
   return budget.limit ? fmt::format("{} allowed of {}", format_bytes(*budget.limit), free) : free;
 }
 
+// Never less than a slot, although a few slots that fit any expert can take more memory than more that do not.
+uint64_t lacking_bytes(const MemoryRequirements& required, const ExpertTiers& tiers) {
+  const int wanted = tiers.host_slots + host_slots_lacking(required.experts, required.layer_experts, tiers);
+  const uint64_t present = required.host_slot_bytes(tiers.host_slots);
+  return std::max(required.host_slot_bytes(wanted), present + required.slot_bytes) - present;
+}
+
 }  // namespace
 
 std::vector<std::string> describe(const MemoryRequirements& required, const MemoryPlan& plan,
@@ -22,16 +29,17 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
   const auto pages = [&](int count, uint64_t bytes) {
     return fmt::format("{} ({} tokens, {})", format_bytes(count * bytes), int64_t{count} * kBlockTokens, cache_format);
   };
-  const auto experts = [&](int count) {
-    return fmt::format("{} of {} experts ({})", count, required.experts, format_bytes(count * required.slot_bytes));
-  };
   const ExpertTiers tiers = plan.tiers.value_or(ExpertTiers{});
+  const auto experts = [&](int count, uint64_t bytes) {
+    return fmt::format("{} of {} experts ({})", count, required.experts, format_bytes(bytes));
+  };
+  const std::string on_host = experts(tiers.host_slots, required.host_slot_bytes(tiers.host_slots));
 
   std::string weights = fmt::format("weights {}", format_bytes(required.dense_bytes + required.expert_bytes));
   if (plan.tiers) {
     weights = fmt::format("dense weights {}, {}", format_bytes(required.dense_bytes),
-                          experts(gpu ? tiers.device_slots : tiers.host_slots));
-    if (required.unified) weights += fmt::format(", {} for misses", experts(tiers.host_slots));
+                          gpu ? experts(tiers.device_slots, tiers.device_slots * required.slot_bytes) : on_host);
+    if (required.unified) weights += fmt::format(", {} for misses", on_host);
   }
   const char* device_kind = gpu ? "GPU" : "host";
   std::vector<std::string> lines{
@@ -44,8 +52,7 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
                                 tiers.fewest_device_slots));
   }
   if (gpu && !required.unified) {
-    lines.push_back(fmt::format("host memory: {}prefix cache {}; {}",
-                                plan.tiers ? experts(tiers.host_slots) + ", " : "",
+    lines.push_back(fmt::format("host memory: {}prefix cache {}; {}", plan.tiers ? on_host + ", " : "",
                                 pages(plan.host_pages, required.page_bytes), describe(required.host_memory)));
   }
   if (required.low_vram) {
@@ -61,9 +68,9 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
     lines.push_back(fmt::format("requests in progress have {} of host memory", format_bytes(required.request_bytes)));
   }
   if (uses_disk(required, plan)) {
-    lines.push_back(fmt::format(
-        "disk: experts are read from the checkpoint as they are needed; {} more memory would avoid that",
-        format_bytes(host_slots_lacking(required.experts, required.layer_experts, tiers) * required.slot_bytes)));
+    lines.push_back(
+        fmt::format("disk: experts are read from the checkpoint as they are needed; {} more memory would avoid that",
+                    format_bytes(lacking_bytes(required, tiers))));
   }
   return lines;
 }
@@ -73,7 +80,7 @@ std::vector<MemoryUse> memory_uses(const MemoryRequirements& required, const Mem
   MemoryUse device{.gpu = !required.gpu.empty(),
                    .budget_bytes = required.device_memory().bytes(),
                    .dense_bytes = required.dense_bytes,
-                   .expert_bytes = plan.tiers ? tiers.host_slots * required.slot_bytes : required.expert_bytes,
+                   .expert_bytes = plan.tiers ? required.host_slot_bytes(tiers.host_slots) : required.expert_bytes,
                    .cache_bytes = plan.pages * required.device_page_bytes(),
                    .scratch_bytes = plan.tiers ? required.tiered_scratch_bytes : required.resident_scratch_bytes};
   if (device.gpu && plan.tiers) {
@@ -83,7 +90,7 @@ std::vector<MemoryUse> memory_uses(const MemoryRequirements& required, const Mem
     device.cache_bytes -= device.lent_bytes;
   }
   if (!device.gpu || required.unified) {
-    if (device.gpu) device.expert_bytes += tiers.host_slots * required.slot_bytes;
+    if (device.gpu) device.expert_bytes += required.host_slot_bytes(tiers.host_slots);
     device.media_bytes = required.media_bytes;
     device.request_bytes = required.request_bytes;
     return {device};
@@ -91,7 +98,7 @@ std::vector<MemoryUse> memory_uses(const MemoryRequirements& required, const Mem
   return {device,
           {.budget_bytes = required.host_memory.bytes(),
            .dense_bytes = required.low_vram ? required.low_vram->host_weight_bytes : 0,
-           .expert_bytes = tiers.host_slots * required.slot_bytes,
+           .expert_bytes = required.host_slot_bytes(tiers.host_slots),
            .cache_bytes = (plan.host_pages + (required.low_vram ? plan.pages : 0)) * required.page_bytes,
            .media_bytes = required.media_bytes,
            .request_bytes = required.request_bytes}};

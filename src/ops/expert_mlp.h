@@ -2,8 +2,8 @@
 
 // The routed experts: out[r][i] = bf16(down * bf16(swiglu(gate * input[r], up * input[r]))) for the expert picks[r][i].
 //
-// Prefill, and experts in other formats than NVFP4, are computed as the linear operation does. But in the prefill of an
-// NVFP4 expert CUDA first rounds the rows of both inputs to their InputGrid (ops/tensor_core.h).
+// Prefill, and experts in other formats than NVFP4 and ggml's, are computed as the linear operation does. But in the
+// prefill of an NVFP4 expert CUDA first rounds the rows of both inputs to their InputGrid (ops/tensor_core.h).
 //
 // Decode of NVFP4 experts gives the same bits on every back end, so an expert may run wherever it sits. Each of their
 // two matmuls is, for one output:
@@ -14,6 +14,10 @@
 //      ascending order of b.
 //   4. The accumulators fold by halves: a[i] += a[i + 8], then a[i] += a[i + 4], and so on.
 //   5. a[0] is multiplied by the output scale.
+//
+// So does decode of experts in ggml's types, or with one such matrix and one of NVFP4. There step 1 is by
+// ggml_quantizer(), and step 2 takes the codes as they are, so float(dot) may round and the step is doubled. In a type
+// with minimums, step 3 then subtracts float(the sum of the integers) * (minimum * step).
 
 #include <cstdint>
 
@@ -49,6 +53,12 @@ class BlockQuantizer {
   uint32_t exponent_;
 };
 
+// ggml's scales reach down to 2^-27, so the least step is greater.
+SLUICE_HOST_DEVICE BlockQuantizer ggml_quantizer(uint32_t largest) {
+  constexpr uint32_t kLeast = 64 << 7;
+  return BlockQuantizer(largest < kLeast ? kLeast : largest);
+}
+
 // An expert is one piece of memory: its gated matrix, then its down matrix.
 struct ExpertShape {
   MatrixShape gate_up;
@@ -59,11 +69,15 @@ struct ExpertShape {
   constexpr size_t down_offset() const { return gate_up.bytes(); }
   constexpr size_t bytes() const { return gate_up.bytes() + down.bytes(); }
   constexpr bool is_nvfp4() const {
+    return gate_up.format == WeightFormat::kNvfp4 && down.format == WeightFormat::kNvfp4;
+  }
+  // Its decode rows then have the same bits on the CPU and the GPU.
+  constexpr bool decodes_in_integers() const {
     return traits_of(gate_up.format).same_bits_on_cpu_and_gpu && traits_of(down.format).same_bits_on_cpu_and_gpu;
   }
 };
 
-// In decode, an NVFP4 expert's two matmuls may run apart, even on two devices, and give the same bits.
+// The two matmuls of an expert that decodes in integers may run apart, even on two devices, and give the same bits.
 enum class ExpertPart {
   kWhole,
   kGated,  // `out` is [rows][picks_per_row][inner width]

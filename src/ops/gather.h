@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "ops/matrix.h"
 #include "ops/view.h"
 
 namespace sluice::ops {
@@ -25,7 +26,8 @@ struct GatherArgs {
   const Bf16* table = nullptr;       // [any][out.width]
   const int32_t* indices = nullptr;  // [out.rows]
   View<Bf16> out;
-  AffineTable affine;  // read if `table` is null
+  AffineTable affine;  // one of these two is read if `table` is null
+  Matrix ggml;         // in one of ggml's types; its weights are rounded to bf16, and its output scales are not used
 };
 
 }  // namespace sluice::ops

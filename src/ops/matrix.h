@@ -17,6 +17,7 @@
 //   kAffine3  codes[3][g][t] (words): a lane's first three words of kAffine4. Bit i of a nibble of the fourth is the
 //             top bit of that nibble in word i. Then the same scales and biases
 //   kTrellis  see ops/trellis.h
+//   ggml's    see ops/ggml.h; four tiles are stored together
 //
 // A word of nibbles holds 8 columns, in the order 0 2 4 6 1 3 5 7 from its lowest nibble up: one mask then takes out
 // two neighbours. After a matrix's last tile come its fp32 output scales, which multiply the sums: [strip][half] for
@@ -54,6 +55,7 @@ constexpr int tile_code_bytes(WeightFormat format, int trellis_bits = kMaxTrelli
 }
 constexpr int tile_scale_bytes(WeightFormat format) { return kStripRows * traits_of(format).block_scale_bytes; }
 constexpr int tile_bytes(WeightFormat format, int trellis_bits = kMaxTrellisBits) {
+  if (is_ggml(format)) return traits_of(format).ggml_bytes * kStripRows * kTileColumns / kSuperblockColumns;
   return tile_code_bytes(format, trellis_bits) + tile_scale_bytes(format);
 }
 constexpr int output_scales_per_strip(WeightFormat format) {

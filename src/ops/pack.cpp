@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "ops/ggml.h"
 #include "ops/trellis.h"
 
 namespace sluice::ops {
@@ -96,11 +97,17 @@ void pack_half_strip(int columns, const StoredRows source, size_t first_row, siz
 // Fills one half of every strip, taking 8 source rows and then moving `row_step` on.
 void pack_halves(const MatrixShape& shape, const StoredRows& source, size_t first_row, size_t row_step, size_t half,
                  std::byte* out) {
-  const auto pack = with_format(shape.format, [](auto format) { return pack_half_strip<format()>; });
   const size_t scale_bytes = sizeof(float) * output_scales_per_strip(shape.format) / 2;
   for (size_t strip = 0; strip < static_cast<size_t>(shape.strips()); ++strip) {
     const size_t row = first_row + strip * row_step;
-    pack(shape.columns, source, row, half, out + strip * shape.strip_bytes());
+    std::byte* place = out + strip * shape.strip_bytes();
+    if (is_ggml(shape.format)) {
+      const std::byte* rows = source.codes + row * stored_code_bytes(shape.format, shape.columns);
+      ggml::pack_half_strip(shape.format, shape.columns, rows, static_cast<int>(half), place);
+    } else {
+      with_format(shape.format,
+                  [&](auto format) { pack_half_strip<format()>(shape.columns, source, row, half, place); });
+    }
     const void* scales = &source.output_scale;
     if (traits_of(shape.format).output_scale == OutputScale::kPerRow) scales = source.scales + row * sizeof(float);
     std::memcpy(out + shape.output_scales_offset() + (strip * 2 + half) * scale_bytes, scales, scale_bytes);
@@ -151,7 +158,27 @@ void pack_trellis(const TrellisModule& module, int columns, const std::byte* blo
   }
 }
 
+// Of 16 codes, GGUF has the first eight in the low nibbles. ggml reads the scale that is NaN in E4M3 as zero.
+void separate_gguf_nvfp4(std::span<const std::byte> blocks, std::byte* codes, std::byte* scales) {
+  const auto in_order = [](uint64_t low_nibbles) {
+    low_nibbles &= 0x0F0F0F0F0F0F0F0F;
+    low_nibbles = (low_nibbles | low_nibbles >> 4) & 0x00FF00FF00FF00FF;
+    low_nibbles = (low_nibbles | low_nibbles >> 8) & 0x0000FFFF0000FFFF;
+    return (low_nibbles | low_nibbles >> 16) & 0xFFFFFFFF;
+  };
+  for (size_t offset = 0; offset < blocks.size(); offset += kGgufNvfp4BlockBytes) {
+    for (size_t i = 0; i < 4; ++i, codes += sizeof(uint64_t)) {
+      *scales++ = blocks[offset + i] == std::byte{0x7F} ? std::byte{0} : blocks[offset + i];
+      uint64_t word = 0;
+      std::memcpy(&word, &blocks[offset + 4 + i * sizeof word], sizeof word);
+      word = in_order(word) | in_order(word >> 4) << 32;
+      std::memcpy(codes, &word, sizeof word);
+    }
+  }
+}
+
 std::optional<std::string_view> find_bad_code(WeightFormat format, std::span<const std::byte> codes) {
+  if (is_ggml(format) && !ggml::has_finite_scales(format, codes)) return "a scale that is not finite";
   if (traits_of(format).codes == CodeType::kE4m3 && largest_word<uint8_t>(codes, 0x7F) == 0x7F) return "a NaN code";
   return std::nullopt;
 }

@@ -19,6 +19,7 @@ struct StoredRows {
 
 // Of one stored row, in any format but kTrellis.
 constexpr size_t stored_code_bytes(WeightFormat format, int columns) {
+  if (is_ggml(format)) return static_cast<size_t>(columns / kSuperblockColumns) * traits_of(format).ggml_bytes;
   return static_cast<size_t>(columns) * code_bits(format) / 8;
 }
 constexpr size_t stored_scale_bytes(WeightFormat format, int columns, int group) {
@@ -33,6 +34,10 @@ void pack_matrix(const MatrixShape& shape, const StoredRows& rows, std::byte* ou
 void pack_gated_matrix(const MatrixShape& shape, const StoredRows& gate, const StoredRows& up, std::byte* out);
 // Writes the tiles of a trellis module, from blocks that are stored as [columns / 16][module.rows / 16].
 void pack_trellis(const TrellisModule& module, int columns, const std::byte* blocks, std::byte* out);
+
+// Takes NVFP4 as GGUF stores it, with four scales before each 64 codes, to the codes and the scales of StoredRows.
+inline constexpr size_t kGgufNvfp4BlockBytes = 36;
+void separate_gguf_nvfp4(std::span<const std::byte> blocks, std::byte* codes, std::byte* scales);
 
 // Each describes a stored value that is not a number or that the kernels cannot dequantize exactly. Affine biases and a
 // trellis module's factors count as scales.

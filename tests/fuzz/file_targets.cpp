@@ -5,6 +5,8 @@
 
 #include "api/wire.h"
 #include "base/units.h"
+#include "checkpoint/gguf/container.h"
+#include "checkpoint/gguf/tensors.h"
 #include "checkpoint/io/manifest.h"
 #include "checkpoint/io/writer.h"
 #include "checkpoint/load/open.h"
@@ -65,6 +67,43 @@ void parse_shard_index(std::string_view input) {
 }
 
 Seeds shard_index_seeds() { return {checkpoint::encode_index({{"1.safetensors", few_tensors()}})}; }
+
+// Every way of renaming is tried on the file's tensors.
+void parse_gguf(std::string_view input) {
+  static const TempFolder folder;
+  write_bytes(folder.path() / "a.gguf", input);
+  const checkpoint::gguf::Container file(folder.path() / "a.gguf");
+  checkpoint::TensorTable tensors("a.gguf");
+  const std::string architecture = file.key("general.architecture").string();
+  if (architecture == "clip") {
+    checkpoint::gguf::add_vision_tensors(file.tensors(), 2, tensors);
+  } else {
+    (architecture == "dflash" ? checkpoint::gguf::add_drafter_tensors : checkpoint::gguf::add_text_tensors)(
+        file.tensors(), tensors);
+  }
+  for (const auto& tensor : tensors.all()) {
+    promise(tensor->bytes() <= 4 * input.size(), "a tensor comes from its file", tensor->label());
+    std::vector<std::byte> bytes(tensor->bytes());
+    tensor->read(0, bytes);
+  }
+}
+
+Seeds gguf_seeds() {
+  const auto file = [](const char* architecture, const std::vector<checkpoint::TensorHeader>& tensors) {
+    const Json keys{{"general.architecture", architecture}, {"a", {1, 2}}, {"b", {"c"}}, {"d", 0.5}, {"e", true}};
+    std::string bytes = checkpoint::gguf::encode_header(keys, tensors);
+    for (const auto& tensor : tensors)
+      bytes.append(round_up(tensor.bytes(), checkpoint::gguf::kDefaultAlignment), '\0');
+    return bytes;
+  };
+  return {file("minimax-m3", {{"blk.0.attn_norm.weight", "F32", {4}},
+                              {"blk.0.ffn_up_exps.weight", "IQ1_S", {2, 1, 256}},
+                              {"blk.0.ffn_down_exps.weight", "F16", {2, 1, 3}}}),
+          file("clip", {{"v.patch_embd.weight", "F32", {1, 3, 2, 2}},
+                        {"v.patch_embd.weight.1", "F32", {1, 3, 2, 2}},
+                        {"v.blk.0.attn_q.weight", "BF16", {16, 2}}}),
+          file("dflash", {{"fc.weight", "Q8_0", {2, 32}}, {"conf_proj.weight", "F32", {3}}})};
+}
 
 // A small checkpoint with both drafters, whose JSON files are replaced one at a time.
 class ConfiguredFolder {
@@ -249,6 +288,7 @@ Seeds routing_trace_seeds() {
 std::vector<FuzzTarget> file_fuzz_targets() {
   return {{"safetensors", parse_safetensors, safetensors_seeds},
           {"shard_index", parse_shard_index, shard_index_seeds},
+          {"gguf", parse_gguf, gguf_seeds},
           {"config", parse_config, config_seeds},
           {"generation_config", parse_generation_config, generation_config_seeds},
           {"preprocessor_config", parse_preprocessor_config, preprocessor_config_seeds},

@@ -121,6 +121,22 @@ TEST_P(Placement, ExpertsOfTheConversions) {
   }
 }
 
+// Its 64 experts come in several sizes, and 50 host slots are enough for each size to have its own.
+TEST_P(Placement, ExpertsOfMixedGgmlTypes) {
+  SLOW_UNDER_SANITIZERS();
+  steps_ = 8;
+  checkpoint_ = checkpoint::make_synthetic_checkpoint({.layers = 9,
+                                                       .kv_heads = 1,
+                                                       .expert_width = 256,
+                                                       .kept_blocks = 3,
+                                                       .format = checkpoint::CheckpointFormat::kUdIq1M});
+  const ExpertCounters done =
+      expect_same_bits({.device_slots = 9, .fewest_device_slots = 9, .host_slots = 50}, kBalanced);
+  for (const int64_t count : {done.disk_reads, done.shared, done.on_cpu, done.over_link}) EXPECT_GT(count, 0);
+  EXPECT_EQ(
+      expect_same_bits({.device_slots = 22, .fewest_device_slots = 22, .host_slots = 50}, std::nullopt).disk_reads, 0);
+}
+
 TEST_P(Placement, SanitizeTheDiskWithMissesShared) {
   steps_ = 4;
   const ExpertCounters done = expect_same_bits(kDisk, kBalanced);

@@ -1,4 +1,6 @@
-// Decode rows of NVFP4 experts have one right answer, bit for bit, wherever they run.
+// Decode rows of experts in NVFP4 and ggml's types have one right answer, bit for bit, wherever they run.
+
+#include <numeric>
 
 #include "ops/support/checks.h"
 #include "ops/support/weight_problems.h"
@@ -13,11 +15,14 @@ class IntegerMatmul {
   explicit IntegerMatmul(const StoredMatrix& stored)
       : doubled_(stored.codes.rows, stored.columns),
         scales_(stored.codes.rows, stored.columns / 16),
+        minimums_(stored.codes.rows, stored.columns / 16),
+        is_ggml_(is_ggml(stored.format)),
         output_scale_(stored.output_scale) {
     for (int row = 0; row < doubled_.rows; ++row) {
       for (int column = 0; column < doubled_.width; ++column) {
-        doubled_[row][column] = static_cast<int16_t>(2 * stored.element(row, column));
+        doubled_[row][column] = static_cast<int16_t>((is_ggml_ ? 1 : 2) * stored.element(row, column));
         scales_[row][column / 16] = static_cast<float>(stored.block_scale(row, column));
+        if (is_ggml_) minimums_[row][column / 16] = ggml_weight(stored.format, stored.codes[row], column).minimum;
       }
     }
   }
@@ -26,18 +31,20 @@ class IntegerMatmul {
     Table<float> accumulators(doubled_.rows, 16);
     for (int block = 0; block < scales_.width; ++block) {
       const size_t first = size_t{16} * block;
-      float largest = 0x1p-95F;
+      float largest = is_ggml_ ? 0x1p-63F : 0x1p-95F;
       for (int i = 0; i < 16; ++i) largest = std::max(largest, std::abs(to_float(input[first + i])));
       const int shift = 13 - std::ilogb(largest);
       std::array<int16_t, 16> integers{};
       for (int i = 0; i < 16; ++i) {
         integers[i] = static_cast<int16_t>(std::nearbyint(std::ldexp(to_float(input[first + i]), shift)));
       }
-      const float step = std::ldexp(0.5F, -shift);
+      const float step = std::ldexp(is_ggml_ ? 1.0F : 0.5F, -shift);
+      const auto total = static_cast<float>(std::accumulate(integers.begin(), integers.end(), 0));
       for (int row = 0; row < doubled_.rows; ++row) {
         int dot = 0;
         for (int i = 0; i < 16; ++i) dot += integers[i] * doubled_[row][first + i];
         accumulators[row][block % 16] += static_cast<float>(dot) * (scales_[row][block] * step);
+        accumulators[row][block % 16] -= total * (minimums_[row][block] * step);
       }
     }
     std::vector<float> sums(doubled_.rows);
@@ -51,8 +58,10 @@ class IntegerMatmul {
   }
 
  private:
-  Table<int16_t> doubled_;
+  Table<int16_t> doubled_;  // but not in ggml's types
   Table<float> scales_;
+  Table<float> minimums_;
+  bool is_ggml_;
   float output_scale_;
 };
 
@@ -180,6 +189,47 @@ TEST_P(ExpertBits, OutputsThatAreSubnormal) {
   const std::vector<float> outputs = written_arithmetic(problem).values;
   EXPECT_GT(std::ranges::count(outputs, FP_SUBNORMAL, [](float value) { return std::fpclassify(value); }), 100);
   check(problem, {1, 3});
+}
+
+TEST_P(ExpertBits, EachOfGgmlsTypesInEachMatrixAndBesideNvfp4) {
+  SLOW_UNDER_SANITIZERS();
+  std::vector<WeightFormat> formats(kGgmlFormats.begin(), kGgmlFormats.end());
+  formats.push_back(WeightFormat::kNvfp4);
+  for (size_t index = 0; index < formats.size(); ++index) {
+    SCOPED_TRACE(name_of(formats[index]));
+    ExpertProblem problem(backend(), 6, {formats[index], formats[(index + 1) % formats.size()], 1024, 256, 5, 2});
+    check(problem, {1, 6});
+  }
+}
+
+// The first 256 weights of a row undo the last, so that only the rounding errors of the sums between them are left.
+TEST_P(ExpertBits, OrderOfGgmlsSumsAndExtremeInputs) {
+  SLOW_UNDER_SANITIZERS();
+  for (const WeightFormat format : {WeightFormat::kQ80, WeightFormat::kQ4K}) {
+    ExpertProblem problem(backend(), 6, {format, format, 768, 256, 5, 2});
+    for (auto& expert : problem.experts) {
+      StoredMatrix& gate = expert.gate_up.stored;
+      for (int row = 0; row < gate.codes.rows; ++row) {
+        const std::span<uint8_t> bytes = gate.codes[row];
+        std::ranges::copy(bytes.first(bytes.size() / 3), bytes.last(bytes.size() / 3).begin());
+        for (int column = 0; column < 256; column += 32) {
+          set_ggml_scales(format, bytes, column, 0x7123, 0x7456);
+          set_ggml_scales(format, bytes, 256 + column, 0x0003, 0x0011);
+          set_ggml_scales(format, bytes, 512 + column, 0xF123, 0xF456);
+        }
+      }
+    }
+    problem.upload_experts();
+    // Rows of: the usual values; the largest integers; values around the lowest step.
+    for (int row = 0; row < problem.rows(); ++row) {
+      for (int i = 0; i < problem.input.width; ++i) {
+        const float bell = to_float(problem.input[row][i]);
+        const std::array values{bell, std::copysign(255.0F / 128, bell), std::ldexp(bell, -58 - 2 * row)};
+        problem.input[row][i] = i < 512 ? to_bf16(values[row % values.size()]) : problem.input[row][i - 512];
+      }
+    }
+    check(problem, {1, 6});
+  }
 }
 
 SLUICE_ON_EACH_BACKEND(ExpertBits);

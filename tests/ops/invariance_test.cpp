@@ -43,6 +43,8 @@ std::vector<Subject> subjects(int rows) {
       subject<LinearProblem>("linear, affine3", rows, MatrixShape{kAffine3, 128, 1152}, kFloat),
       subject<LinearProblem>("linear, affine8", rows, MatrixShape{kAffine8, 128, 1152}, kFloat),
       subject<LinearProblem>("linear, trellis", rows, MatrixShape{kTrellis, 256, 1152, {{{128, 5}, {128, 5}}}}, kFloat),
+      subject<LinearProblem>("linear, Q5_K", rows, MatrixShape{kQ5K, 128, 1280}, kFloat),
+      subject<LinearProblem>("linear, IQ2_S", rows, MatrixShape{kIq2S, 128, 512}, kFloat),
       subject<HeadsProblem>("prepare_heads", runs, CacheSizes{2}),
       subject<SelectionProblem>("select_blocks", runs, CacheSizes{4}),
       subject<AttentionProblem>("attention, sparse", runs, CacheSizes{1}, 16),
@@ -58,6 +60,7 @@ std::vector<Subject> subjects(int rows) {
       subject<ExpertProblem>("expert_mlp, mxfp8", rows, ExpertSizes{kMxfp8, kMxfp8, 384, 256, 16}),
       subject<ExpertProblem>("expert_mlp, affine4", rows, ExpertSizes{kAffine4, kAffine4, 256, 128, 16}),
       subject<ExpertProblem>("expert_mlp, trellis", rows, ExpertSizes{kTrellis, kTrellis, 256, 128, 16}),
+      subject<ExpertProblem>("expert_mlp, ggml", rows, ExpertSizes{kIq1M, kQ3K, 256, 256, 16}),
       subject<SampleProblem>("sample", rows, 6007),
   };
 }

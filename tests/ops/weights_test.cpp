@@ -15,8 +15,7 @@ using enum WeightFormat;
 constexpr std::array kAffineFormats{kAffine3, kAffine4, kAffine8};
 
 std::string describe(const MatrixShape& shape) {
-  constexpr std::array kNames{"bf16", "mxfp8", "nvfp4", "mxfp4", "fp8", "affine3", "affine4", "affine8", "trellis"};
-  return fmt::format("{} [{}, {}] of {} bits", kNames[static_cast<int>(shape.format)], shape.rows, shape.columns,
+  return fmt::format("{} [{}, {}] of {} bits", name_of(shape.format), shape.rows, shape.columns,
                      code_bits(shape.format, shape.trellis_bits()));
 }
 
@@ -255,6 +254,39 @@ TEST_P(Linear, DecodesAffineWeightsExactly) {
   }
 }
 
+// Scales run from the subnormals to the largest fp16, and the weights need up to 24 bits.
+TEST_P(Linear, DecodesGgmlWeightsExactly) {
+  SLOW_UNDER_SANITIZERS();
+  Random random(5);
+  for (const WeightFormat format : kGgmlFormats) {
+    StoredMatrix stored(format, 128, is_fast() ? 768 : 256);
+    for (uint8_t& code : stored.codes.values) code = random.below(256);
+    const auto any_half = [&] { return static_cast<uint16_t>(random.below(0x7C00) | random.below(2) << 15); };
+    for (int row = 0; row < stored.codes.rows; ++row) {
+      for (int column = 0; column < stored.columns; column += 32) {
+        set_ggml_scales(format, stored.codes[row], column, any_half(), any_half());
+      }
+    }
+    check_decoding(stored);
+  }
+}
+
+TEST_P(Linear, SmallGgml) {
+  SLOW_UNDER_SANITIZERS();
+  for (const WeightFormat format : kGgmlFormats) {
+    check({format, 128, 2816}, LinearOutput::kFloat, std::array{1, 9, 17}, 24);
+    check({format, 384, 256}, format < kIq4Xs ? LinearOutput::kSwiglu : LinearOutput::kBf16, std::array{1, 8, 33});
+  }
+  check({kQ5K, 384, 512}, LinearOutput::kBf16, kEdgeRowCounts);
+}
+
+TEST_P(Linear, ModelShapesOfGgml) {
+  if (!is_fast()) GTEST_SKIP() << "too slow without a GPU";
+  check({kQ5K, 9216, 6144}, LinearOutput::kBf16, model_row_counts());
+  check({kQ80, 2 * 3072, 6144}, LinearOutput::kSwiglu, model_row_counts());
+  check({kQ6K, 6144, 12288}, LinearOutput::kFloat, model_row_counts());
+}
+
 // A lone 1 rotates to one magnitude, so the bound is that of fp32 sums, and a codebook that rounded wrongly would show.
 TEST_P(Linear, DecodesTrellisValuesExactly) {
   SLOW_UNDER_SANITIZERS();
@@ -294,6 +326,19 @@ TEST(Halves, ComeBackAndRoundToTheNearestEven) {
                ? ""
                : "rounds wrongly";
   }));
+}
+
+TEST(StoredValues, GgmlScalesThatAreNotFiniteAreFoundInAnyBlock) {
+  for (const WeightFormat format : kGgmlFormats) {
+    const auto is_bad = [&](uint16_t d, uint16_t m) {
+      StoredMatrix stored(format, 1, 768);
+      set_ggml_scales(format, stored.codes[0], 767, d, m);
+      return find_bad_code(format, std::as_bytes(std::span(stored.codes.values))).has_value();
+    };
+    EXPECT_FALSE(is_bad(0xFBFF, 0x7BFF)) << name_of(format);
+    EXPECT_TRUE(is_bad(0xFC00, 0)) << name_of(format);
+    EXPECT_EQ(is_bad(0, 0x7E00), mean_ggml_code(format) > 0) << name_of(format);
+  }
 }
 
 TEST(StoredValues, WideScalesAreRefusedFromTheirLimitOn) {
@@ -343,7 +388,7 @@ Table<Estimate> expert_formula(const ExpertProblem& problem, RowKind kind) {
   std::vector<std::pair<ReferenceMatmul, ReferenceMatmul>> matmuls;
   matmuls.reserve(problem.experts.size());
   for (const auto& expert : problem.experts) matmuls.emplace_back(expert.gate_up, expert.down);
-  const bool integers = kind == RowKind::kDecode && problem.shape.is_nvfp4();
+  const bool integers = kind == RowKind::kDecode && problem.shape.decodes_in_integers();
   const auto as_input = [&](const Estimates& values) { return integers ? as_block_integers(values) : values; };
   Table<Estimate> expected(problem.rows(), problem.picks.width * problem.experts[0].down.distinct_outputs());
   in_parallel(problem.rows(), [&](int row) {
@@ -440,13 +485,15 @@ TEST_P(Experts, ModelShapeOfTheConversions) {
 
 TEST_P(Experts, PicksOfANullSlotAreLeftAlone) {
   SLOW_UNDER_SANITIZERS();
-  for (const WeightFormat format : {kAffine3, kTrellis}) {
-    ExpertProblem problem(backend(), 11, {format, format, 128, 128, 5, 2});
+  for (const auto& [gated, down] :
+       {std::pair{kAffine3, kAffine3}, {kTrellis, kTrellis}, {kIq1S, kQ2K}, {kIq1S, kNvfp4}}) {
+    const int width = is_ggml(gated) ? 256 : 128;
+    ExpertProblem problem(backend(), 11, {gated, down, width, width, 5, 2});
     const Table<float> whole = problem.run(problem.all_rows(kind()));
     problem.absent_expert = problem.picks[0][0];
     const Table<float> got = problem.run(problem.all_rows(kind()));
     EXPECT_TRUE(none_wrong(static_cast<int>(got.values.size()), [&](int index) -> std::string {
-      if (problem.picks.values[index / 128] == problem.absent_expert)
+      if (problem.picks.values[index / width] == problem.absent_expert)
         return is_poison(got.values[index]) ? "" : "written";
       return got.values[index] == whole.values[index] ? "" : "changed";
     }));
@@ -472,6 +519,14 @@ TEST_P(Experts, MixedFormats) {
   check({kBf16, kNvfp4, 128, 256, 8, 2}, std::array{1, 33});
 }
 
+TEST_P(Experts, Ggml) {
+  SLOW_UNDER_SANITIZERS();
+  check({kIq2Xs, kIq3Xxs, 256, 512, 13, 3}, is_fast() ? std::vector{1, 9, 33, 150} : std::vector{1, 9});
+  check({kQ4K, kNvfp4, 512, 128, 4, 2}, std::array{1, 9});
+  check({kNvfp4, kQ6K, 128, 256, 4, 2}, std::array{1, 9});
+  if (is_fast()) check({kIq2Xs, kIq4Xs}, std::array{1, 9, 150});
+}
+
 TEST_P(Experts, MostExpertsAndPicks) {
   SLOW_UNDER_SANITIZERS();
   check({kNvfp4, kNvfp4, 128, 128, kMaxExperts, kMaxExpertsPerToken}, std::array{1, 9, 70});
@@ -479,6 +534,30 @@ TEST_P(Experts, MostExpertsAndPicks) {
 }
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Experts);
+
+using GgmlGather = BackendTest;
+
+TEST_P(GgmlGather, RoundsEachWeightOnce) {
+  const std::vector<int32_t> indices{0, 127, 8, 23, 64, 8};
+  for (Random random(6); const WeightFormat format : kGgmlFormats) {
+    const Weights weights = Weights::random({format, 128, 2304}, false, random);
+    const device::Buffer table = backend().device().allocate(weights.shape.bytes());
+    weights.upload(backend().device(), table.get());
+    backend().reserve(kLeastOpLimits);
+    const Batch batch{.rows = counting(static_cast<int>(indices.size()))};
+    Call call(backend().device(), batch);
+    const GatherArgs args{.indices = call.constant("indices", indices),
+                          .out = call.output<Bf16>("out", weights.shape.columns),
+                          .ggml = Matrix{weights.shape, table.get()}};
+    call.run([&] { backend().gather(args); });
+    EXPECT_TRUE(matches(as_floats(call.read(args.out)), [&](int row, int column) {
+      const auto weight = static_cast<float>(weights.stored.weight(indices[row] % kDistinctWeightRows, column));
+      return Estimate{to_float(to_bf16(weight)), 0};
+    })) << name_of(format);
+  }
+}
+
+SLUICE_ON_EACH_BACKEND(GgmlGather);
 
 using ExpertAccuracy = BackendTest;
 

@@ -47,6 +47,9 @@ JsonFile::JsonFile(std::string_view text, std::string file_name, std::string_vie
   if (!root_->is_object()) fail("{} holds {}, but must hold a JSON object", file_name_, describe_node(root_.get()));
 }
 
+JsonFile::JsonFile(std::unique_ptr<json> root, std::string file_name)
+    : file_name_(std::move(file_name)), root_(std::move(root)) {}
+
 JsonFile::~JsonFile() = default;
 
 void allow_only_flag(const JsonValue& value, bool supported) {

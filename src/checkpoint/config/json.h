@@ -34,6 +34,7 @@ class JsonValue : public JsonReader<JsonValue, nlohmann::json> {
 class JsonFile {
  public:
   JsonFile(std::string_view text, std::string file_name, std::string_view key = {});
+  JsonFile(std::unique_ptr<nlohmann::json> root, std::string file_name);
   ~JsonFile();
   JsonFile(const JsonFile&) = delete;
   JsonFile& operator=(const JsonFile&) = delete;

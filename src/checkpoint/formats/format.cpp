@@ -55,6 +55,14 @@ void refuse_foreign_format(const TensorTable& tensors, const std::string& module
 }  // namespace
 
 Coding recognise_coding(const TensorTable& tensors, const std::string& module, int columns) {
+  const ListedTensor* weight = tensors.find(module + ".weight");
+  if (const Format* format = weight != nullptr ? find_ggml_format(weight->header().dtype) : nullptr) {
+    if (is_ggml(format->id) && columns % kSuperblockColumns != 0) {
+      fail("{} is {}, whose rows must have a multiple of {} weights", weight->label(),
+           weight->header().type_and_shape(), kSuperblockColumns);
+    }
+    return {format};
+  }
   const auto coding_of = [&](const Format* format) {
     return format->measure == nullptr ? Coding{format} : format->measure(tensors, module, columns);
   };

@@ -59,6 +59,9 @@ extern const Format kAffine4Format;
 extern const Format kAffine8Format;
 extern const Format kExl3Format;
 
+// By ggml's name for the type, or null.
+const Format* find_ggml_format(std::string_view type);
+
 // Its format is null unless there are 3, 4 or 8 bits, in groups of 64 or 128.
 Coding affine_coding(int bits, int group);
 

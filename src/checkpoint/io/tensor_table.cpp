@@ -18,6 +18,7 @@ struct ElementType {
   std::string_view name;
   uint64_t bytes = 0;
   Dtype dtype = Dtype::kOther;
+  int64_t block_length = 1;  // the values that take those bytes
 };
 
 ElementType element_type(std::string_view name) {
@@ -38,19 +39,32 @@ ElementType element_type(std::string_view name) {
       {"I64", 8},
       {"U64", 8},
       {"F64", 8},
+      {"Q8_0", 34, Dtype::kOther, 32},
+      {"NVFP4", 36, Dtype::kOther, 64},
   });
   const auto* found = std::ranges::find(kTypes, name, &ElementType::name);
-  return found == kTypes.end() ? ElementType{name} : *found;
+  if (found != kTypes.end()) return *found;
+  for (int format = static_cast<int>(WeightFormat::kQ2K); format <= static_cast<int>(WeightFormat::kIq1S); ++format) {
+    const FormatTraits traits = traits_of(static_cast<WeightFormat>(format));
+    if (name == traits.name) return {name, static_cast<uint64_t>(traits.ggml_bytes), Dtype::kOther, kSuperblockColumns};
+  }
+  return {name};
 }
 
 }  // namespace
 
+int64_t block_length(std::string_view dtype) {
+  const ElementType type = element_type(dtype);
+  return type.bytes == 0 ? 0 : type.block_length;
+}
+
 uint64_t TensorHeader::bytes() const {
-  uint64_t total = element_type(dtype).bytes;
+  const ElementType type = element_type(dtype);
+  uint64_t total = type.bytes;
   for (const int64_t extent : shape) {
     if (__builtin_mul_overflow(total, extent, &total)) return std::numeric_limits<uint64_t>::max();
   }
-  return total;
+  return total / type.block_length;
 }
 
 std::string TensorHeader::type_and_shape() const { return fmt::format("{} [{}]", dtype, fmt::join(shape, ", ")); }

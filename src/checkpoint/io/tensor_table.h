@@ -16,13 +16,16 @@ using Shape = std::vector<int64_t>;
 // What a safetensors header says of a tensor.
 struct TensorHeader {
   std::string name;
-  std::string dtype;  // as safetensors spells it
+  std::string dtype;  // as safetensors or ggml spells it
   Shape shape;
 
   // Zero for a dtype whose size is unknown. Saturates, so that an absurd shape cannot wrap round to a likely size.
   uint64_t bytes() const;
   std::string type_and_shape() const;  // "BF16 [128, 6144]"
 };
+
+// How many values of a row are stored together: 1 in all but ggml's quantised types, and 0 if the dtype is unknown.
+int64_t block_length(std::string_view dtype);
 
 // A tensor with a header and a place: a shard, or the name of a synthetic checkpoint.
 class ListedTensor : public Tensor {

@@ -24,19 +24,15 @@ constexpr size_t kMaxShards = 512;  // a reader keeps them all open, and may com
 constexpr uint64_t kPieceBytes = 4 * kMiB;
 constexpr int kMaxWriterThreads = 16;
 
-struct ShardPlan {
-  std::string file_name;
-  std::string header;  // with its length in front
-  std::vector<const ListedTensor*> tensors;
-  uint64_t data_bytes = 0;
-};
-
-std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOptions& options, ShardContents& contents) {
-  std::vector<ShardPlan> shards;
-  for (const auto& tensor : tensors.all()) {
-    if (shards.empty() || shards.back().data_bytes + tensor->bytes() > options.max_bytes) shards.emplace_back();
+std::vector<FilePlan> plan_shards(const TensorTable& tensors, const ShardOptions& options, ShardContents& contents) {
+  std::vector<FilePlan> shards;
+  for (uint64_t filled = 0; const auto& tensor : tensors.all()) {
+    filled += tensor->bytes();
+    if (shards.empty() || filled > options.max_bytes) {
+      shards.emplace_back();
+      filled = tensor->bytes();
+    }
     shards.back().tensors.push_back(tensor.get());
-    shards.back().data_bytes += tensor->bytes();
   }
   if (shards.size() > kMaxShards) {
     fail("a shard size of {} would give {} shards, and the limit is {}", format_bytes(options.max_bytes), shards.size(),
@@ -46,7 +42,7 @@ std::vector<ShardPlan> plan_shards(const TensorTable& tensors, const ShardOption
     shards[shard].file_name = fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
     if (shards.size() == 1 && !options.only_name.empty()) shards[shard].file_name = options.only_name;
     std::vector<TensorHeader>& headers = contents[shards[shard].file_name];
-    for (const ListedTensor* tensor : shards[shard].tensors) headers.push_back(tensor->header());
+    for (const Tensor* tensor : shards[shard].tensors) headers.push_back(tensors.at(tensor->name()).header());
     shards[shard].header = encode_shard_header(headers, options.metadata);
   }
   return shards;
@@ -103,7 +99,7 @@ struct Piece {
   uint64_t file_offset;
 };
 
-std::vector<Piece> cut_into_pieces(const ShardPlan& shard) {
+std::vector<Piece> cut_into_pieces(const FilePlan& shard) {
   std::vector<Piece> pieces;
   uint64_t start = shard.header.size();
   for (const Tensor* tensor : shard.tensors) {
@@ -116,12 +112,12 @@ std::vector<Piece> cut_into_pieces(const ShardPlan& shard) {
   return pieces;
 }
 
-void write_shards(Output& output, const std::vector<ShardPlan>& shards, uint64_t data_bytes, const Progress& progress) {
+void write_shards(Output& output, const std::vector<FilePlan>& shards, uint64_t data_bytes, const Progress& progress) {
   ThreadPool pool(std::min(platform::usable_cores(), kMaxWriterThreads));
   std::vector buffers(pool.size(), std::vector<std::byte>(kPieceBytes));
   std::mutex reporting;
   uint64_t done = 0;
-  for (const ShardPlan& shard : shards) {
+  for (const FilePlan& shard : shards) {
     const auto file = output.create(shard.file_name, shard.header);
     const std::vector<Piece> pieces = cut_into_pieces(shard);
     pool.for_each(std::ssize(pieces), [&](int64_t index, int thread) {
@@ -172,25 +168,26 @@ std::string encode_index(const ShardContents& shards) {
   return json_file_text({{"metadata", {{"total_size", data_bytes}}}, {"weight_map", std::move(places)}});
 }
 
+void write_files(const fs::path& folder, const std::vector<FilePlan>& files, const Progress& progress) {
+  uint64_t data_bytes = 0;
+  uint64_t text_bytes = 0;
+  for (const FilePlan& file : files) {
+    for (const Tensor* tensor : file.tensors) data_bytes += tensor->bytes();
+    text_bytes += file.header.size();
+  }
+  Output output(folder);
+  output.prepare(data_bytes + text_bytes);
+  write_shards(output, files, data_bytes, progress);
+  output.keep();
+}
+
 void write_checkpoint(const fs::path& folder, const TensorTable& tensors, const TextFiles& files,
                       const ShardOptions& options, const Progress& progress) {
   ShardContents contents;
-  const std::vector<ShardPlan> shards = plan_shards(tensors, options, contents);
-  uint64_t data_bytes = 0;
-  uint64_t text_bytes = 0;
-  for (const ShardPlan& shard : shards) {
-    data_bytes += shard.data_bytes;
-    text_bytes += shard.header.size();
-  }
-  for (const auto& file : files) text_bytes += file.second.size();
-  const std::string index = encode_index(contents);
-
-  Output output(folder);
-  output.prepare(data_bytes + text_bytes + index.size());
-  write_shards(output, shards, data_bytes, progress);
-  for (const auto& [file_name, text] : files) output.create(file_name, text);
-  if (options.indexed) output.create(kIndexFileName, index);
-  output.keep();
+  std::vector<FilePlan> plans = plan_shards(tensors, options, contents);
+  for (const auto& [file_name, text] : files) plans.push_back({file_name, text});
+  if (options.indexed) plans.push_back({std::string(kIndexFileName), encode_index(contents)});
+  write_files(folder, plans, progress);
 }
 
 }  // namespace sluice::checkpoint

@@ -29,8 +29,17 @@ uint64_t total_bytes(const std::vector<TensorHeader>& tensors);
 std::string encode_shard_header(const std::vector<TensorHeader>& tensors, std::map<std::string, std::string> metadata);
 std::string encode_index(const ShardContents& shards);
 
-// Writes the shards, the text files and last of all the index, so a folder that was cut short never opens. `folder`
-// must be new or empty and have room. If this throws, what it wrote is removed.
+// A file that is some text and then some tensors.
+struct FilePlan {
+  std::string file_name;
+  std::string header;
+  std::vector<const Tensor*> tensors;
+};
+
+// Writes them in order. `folder` must be new or empty and have room. If this throws, what it wrote is removed.
+void write_files(const std::filesystem::path& folder, const std::vector<FilePlan>& files, const Progress& progress);
+
+// Writes the shards, the text files and last of all the index, so a folder that was cut short never opens.
 void write_checkpoint(const std::filesystem::path& folder, const TensorTable& tensors, const TextFiles& files,
                       const ShardOptions& options, const Progress& progress);
 

@@ -2,6 +2,8 @@
 
 #include "base/fail.h"
 #include "base/input_file.h"
+#include "base/log.h"
+#include "checkpoint/gguf/source.h"
 #include "checkpoint/io/file.h"
 #include "checkpoint/synthetic/drafter.h"
 #include "checkpoint/synthetic/synthetic.h"
@@ -21,7 +23,9 @@ std::unique_ptr<DrafterCheckpoint> open_drafter_folder(const fs::path& folder, c
 }  // namespace
 
 CheckpointSource find_source(const std::string& model) {
-  return model.starts_with("synthetic:") ? synthetic_source(named_synthetic_spec(model)) : folder_source(model);
+  if (model.starts_with("synthetic:")) return synthetic_source(named_synthetic_spec(model));
+  const std::optional<gguf::FileSet> set = gguf::find_set(model);
+  return set ? gguf::source_of(*set) : folder_source(model);
 }
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::string& model) {
@@ -41,9 +45,22 @@ std::unique_ptr<DrafterCheckpoint> open_drafter(const std::string& choice, const
   if (choice == "synthetic:dflash2") return make_synthetic_drafter(DrafterKind::kDflash2, model.config());
   if (choice != "auto" && choice != "dspark") {
     if (std::error_code error; fs::is_directory(choice, error)) return open_drafter_folder(choice, model.config());
-    fail("there is no drafter '{}': --drafter takes auto, none, dspark, or a drafter's folder", choice);
+    if (choice.ends_with(".gguf")) return gguf::open_drafter_file(choice, model.config());
+    fail("there is no drafter '{}': --drafter takes auto, none, dspark, or a drafter's folder or GGUF file", choice);
   }
-  const fs::path own = fs::path(*folder) / "dspark";
+  const bool is_gguf = !fs::is_directory(*folder);
+  const fs::path own = (is_gguf ? fs::path(*folder).parent_path() : fs::path(*folder)) / "dspark";
+  if (is_gguf && !is_present(own)) {
+    const std::optional<fs::path> file = gguf::find_side_file(gguf::set_of(*folder), gguf::FileKind::kDrafter);
+    if (!file && choice == "dspark") fail("--drafter dspark: there is no dspark-*.gguf beside {}", *folder);
+    try {
+      return file ? gguf::open_drafter_file(*file, model.config()) : nullptr;
+    } catch (const Error& error) {
+      if (choice == "dspark") throw;
+      log_warning(fmt::format("the drafter's file is left out: {}", error.what()));  // it may be another model's
+      return nullptr;
+    }
+  }
   if (!is_present(own)) {
     if (choice == "auto") return nullptr;
     fail("--drafter dspark: {} has no dspark folder", *folder);

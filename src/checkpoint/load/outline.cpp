@@ -59,7 +59,7 @@ Outline open_outline(const std::string& model, const ConfigOverrides& overrides)
     outline.checkpoint = std::make_unique<BoundCheckpoint>(source);
     return outline;
   } catch (const Error& error) {
-    if (!text) throw;
+    if (!text || (source.folder && !std::filesystem::is_directory(*source.folder))) throw;  // a GGUF has its headers
     outline.why_no_headers = error.what();
   }
   parse_model_config(*text, file_name);  // so that another model is refused as such

@@ -17,28 +17,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The folder's own name, or ORG/NAME for .../models--ORG--NAME/snapshots/REVISION in the Hugging Face cache.
-std::string served_name(const fs::path& folder) {
-  const fs::path path = (fs::absolute(folder) / "").lexically_normal().parent_path();
-  constexpr std::string_view kCachePrefix = "models--";
-  std::string name = path.parent_path().parent_path().filename();
-  if (path.parent_path().filename() != "snapshots" || !name.starts_with(kCachePrefix)) return path.filename();
-  name.erase(0, kCachePrefix.size());
-  const size_t split = name.find("--");
-  return split == std::string::npos ? name : fmt::format("{}/{}", name.substr(0, split), name.substr(split + 2));
-}
-
 // Says what was given instead, for the likely mistakes.
 void require_checkpoint_folder(const fs::path& folder) {
   const auto refuse_gguf = [](const fs::path& file) {
-    if (file.extension() == ".gguf") fail("{} is GGUF, which is not supported: use safetensors", file.string());
+    if (file.extension() == ".gguf") fail("{} is GGUF, but this command needs safetensors", file.string());
   };
   std::error_code error;
   const fs::file_status status = fs::status(folder, error);
   if (error) fail("cannot open the model folder '{}': {}", folder.string(), error.message());
   if (!fs::is_directory(status)) {
     refuse_gguf(folder);
-    fail("{} is a file: give the folder that holds config.json and the weights", folder.string());
+    fail("{} is a file: give the folder that holds config.json and the weights, or a GGUF file", folder.string());
   }
   if (is_present(folder / kJournalFileName)) {
     fail("{} is an unfinished conversion: run the same `sluice convert` again", folder.string());
@@ -102,10 +91,20 @@ GenerationDefaults BoundCheckpoint::read_generation_defaults() const {
   return defaults;
 }
 
+std::optional<std::string> repository_of(const fs::path& snapshot) {
+  constexpr std::string_view kCachePrefix = "models--";
+  std::string name = snapshot.parent_path().parent_path().filename();
+  if (snapshot.parent_path().filename() != "snapshots" || !name.starts_with(kCachePrefix)) return std::nullopt;
+  name.erase(0, kCachePrefix.size());
+  const size_t split = name.find("--");
+  return split == std::string::npos ? name : fmt::format("{}/{}", name.substr(0, split), name.substr(split + 2));
+}
+
 CheckpointSource folder_source(const fs::path& folder) {
   require_checkpoint_folder(folder);
+  const fs::path whole_path = (fs::absolute(folder) / "").lexically_normal().parent_path();
   return {
-      .name = served_name(folder),
+      .name = repository_of(whole_path).value_or(whole_path.filename()),
       .place = folder / "",
       .read_file = [folder](const std::string& file_name) -> std::optional<std::string> {
         if (!is_present(folder / file_name)) return std::nullopt;

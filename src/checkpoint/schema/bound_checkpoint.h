@@ -46,6 +46,9 @@ class BoundCheckpoint final : public Checkpoint {
   StoredModel weights_;
 };
 
+// ORG/NAME for .../models--ORG--NAME/snapshots/REVISION in the Hugging Face cache.
+std::optional<std::string> repository_of(const std::filesystem::path& snapshot);
+
 CheckpointSource folder_source(const std::filesystem::path& folder);
 std::unique_ptr<BoundCheckpoint> open_folder(const std::filesystem::path& folder);
 

@@ -29,6 +29,12 @@ constexpr std::string_view kPerChannelFp8 = R"({
 constexpr std::string_view kExl3Pack =
     R"({"quant_method": "exl3", "version": "1.0", "codebook": "mul1", "bits": 3.06, "head_bits": 8})";
 
+// The o200k pattern.
+constexpr std::string_view kSplitPattern =
+    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
+    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
 std::string text_of(const Json& config) { return config.dump(2) + "\n"; }
 
 // Lists each module under its name, as `describe` says, unless that is null.
@@ -91,7 +97,7 @@ std::string with_key(std::string_view config, const std::string& key, std::strin
 }
 
 std::string quantization_config(const ModelConfig& model, CheckpointFormat format) {
-  if (format == kBf16 || naming_of(format) == Naming::kStacked) return "";
+  if (format == kBf16 || is_gguf(format) || naming_of(format) == Naming::kStacked) return "";
   if (format == kMxfp4) return std::string(kQuark);
   if (format == kFp8) return std::string(kPerChannelFp8);
   if (format == kExl3) return std::string(kExl3Pack);
@@ -111,6 +117,20 @@ std::string mlx_config(std::string_view config, const ModelConfig& model, Checkp
     return coding == usual ? Json() : Json{{"bits", coding.bits}, {"group_size", coding.group}};
   });
   return text_of(flat);
+}
+
+std::string empty_tokenizer() {
+  auto root = Json::parse(R"({
+    "version": "1.0", "truncation": null, "padding": null, "added_tokens": [], "normalizer": {"type": "NFC"},
+    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+      {"type": "Split", "pattern": {}, "behavior": "Removed", "invert": true},
+      {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false}]},
+    "post_processor": null,
+    "decoder": {"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true, "use_regex": true},
+    "model": {"type": "BPE", "dropout": null, "unk_token": null, "continuing_subword_prefix": "",
+              "end_of_word_suffix": "", "fuse_unk": false, "byte_fallback": false, "vocab": {}, "merges": []}})");
+  root["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = kSplitPattern;
+  return root.dump();
 }
 
 std::string flat_drafter_config(std::string_view config) {

@@ -93,8 +93,9 @@ void check_formats(const StoredDrafter& stored) {
     if (tensor->dtype() != Dtype::kBf16) fail("{} must be BF16", tensor->label());
   }
   const auto check = [](const StoredLinear& linear) {
-    if (linear.format == WeightFormat::kBf16 || linear.format == WeightFormat::kMxfp8) return;
-    fail("{} is {}, but a drafter must be BF16 or MXFP8", linear.codes->label(), name_of(linear.format));
+    if (linear.format == WeightFormat::kBf16 || linear.format == WeightFormat::kMxfp8 || is_ggml(linear.format)) return;
+    fail("{} is {}, but a drafter must be BF16, MXFP8 or one of ggml's types", linear.codes->label(),
+         name_of(linear.format));
   };
   check(stored.selector_gate);
   for (const auto& [body, attention, mlp] : stored.layers) {

@@ -16,7 +16,7 @@ struct StoredConvolution {
   StoredLinear projection;       // to [side][tap][group]
 };
 
-// Its modules are BF16 or MXFP8. Query, key and value have one format.
+// Its modules are BF16, MXFP8, or one of ggml's types with a scale of 1. Query, key and value have one format.
 struct StoredDrafterLayer {
   StoredLayer body;                                          // with no indexer and no experts
   StoredConvolution attention_convolution, mlp_convolution;  // DFlash2's

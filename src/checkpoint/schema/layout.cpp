@@ -156,6 +156,7 @@ StoredModel visit_text_model(const ModelConfig& config, Naming naming, LayoutVis
   const StoredLinear embedding =
       visitor.linear({root + "model.embed_tokens", ModuleRole::kEmbedding, config.vocabulary, hidden});
   StoredModel model{embedding.codes, embedding.scales, embedding.biases};
+  if (is_ggml(embedding.format)) model.ggml_embedding = embedding;
   for (int index = 0; index < std::ssize(config.layers); ++index) {
     model.layers.push_back(
         LayerWalk(config, naming, visitor, model).visit(fmt::format("{}model.layers.{}.", root, index)));

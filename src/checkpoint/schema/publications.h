@@ -3,6 +3,7 @@
 // The published checkpoints: which format each gives to which module.
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "checkpoint/schema/layout.h"
@@ -19,10 +20,29 @@ enum class CheckpointFormat {
   kMix34,     // the MLX conversions: 3 or 4 bits for each layer's routed experts, and 8 for the rest
   kMix256k,
   kExl3,  // the pack of 3.06 bits
+  // Sets of GGUF files: unsloth's, and then Maya's.
+  kUdQ8KXl,
+  kUdQ4KXl,
+  kUdQ2KXl,
+  kUdIq2Xxs,
+  kUdIq1M,
+  kMayaS,
+  kMayaXs,
 };
 
-// By the names that the command line uses.
+constexpr bool is_gguf(CheckpointFormat format) { return format >= CheckpointFormat::kUdQ8KXl; }
+
+// The narrowest experts that the format can hold.
+constexpr int least_expert_width(CheckpointFormat format) {
+  return is_gguf(format) ? kSuperblockColumns : kWidthMultiple;
+}
+
+// By the names that the command line uses: those of safetensors, and those with GGUF's too.
 const std::map<std::string, CheckpointFormat>& checkpoint_formats();
+const std::map<std::string, CheckpointFormat>& all_formats();
+
+// The name of the format that a repository's set of GGUF files has, if it is one of those.
+std::optional<std::string> published_gguf_format(std::string_view repository, std::string_view quantisation);
 
 constexpr bool is_routed(ModuleRole role) {
   return role == ModuleRole::kExpertInput || role == ModuleRole::kExpertOutput;

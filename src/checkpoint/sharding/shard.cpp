@@ -19,7 +19,7 @@ Portion portion_of(int total, int unit, int parts, int index) {
 }
 
 Portion width_of(int width, const RankShard& shard) {
-  return portion_of(width, kWidthMultiple, shard.layout.tensor, shard.place());
+  return portion_of(width, shard.width_unit, shard.layout.tensor, shard.place());
 }
 
 Portion kv_heads_of(const RankShard& shard) {
@@ -97,7 +97,7 @@ class ShardView final : public Checkpoint {
  private:
   Portion inner_width(int width) const {
     const Portion own = width_of(width, shard_);
-    return own.count > 0 ? own : Portion{0, std::min(width, kWidthMultiple)};
+    return own.count > 0 ? own : Portion{0, std::min(width, shard_.width_unit)};
   }
 
   StoredLayer cut(StoredLayer layer) {
@@ -169,7 +169,11 @@ RankShard shard_of(const Checkpoint& whole, const RankLayout& layout, int rank) 
   }
 
   RankShard shard{.layout = layout, .rank = rank, .stages = divide_layers(whole.weights(), layout)};
-  const bool too_narrow = config.expert_width < tensor * kWidthMultiple;
+  const auto has_superblocks = [](const StoredLayer& layer) {
+    return is_ggml(layer.mlp.down.format) || (!layer.experts.empty() && is_ggml(layer.experts.front().down.format));
+  };
+  if (std::ranges::any_of(whole.weights().layers, has_superblocks)) shard.width_unit = kSuperblockColumns;
+  const bool too_narrow = config.expert_width < tensor * shard.width_unit;
   shard.layout.expert_parallel =
       tensor > 1 && std::ranges::any_of(config.layers, &LayerKind::moe) && (layout.expert_parallel || too_narrow);
   if (shard.layout.expert_parallel) {

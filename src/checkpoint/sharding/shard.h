@@ -40,6 +40,7 @@ struct RankShard {
   std::vector<Portion> stages;      // the layers of each
   std::vector<Portion> vocabulary;  // of each rank of the first stage
   Portion query_heads;
+  int width_unit = kWidthMultiple;  // in which an MLP is divided
   Portion experts{0, kMaxExperts};
   // Where there is too little of an MLP to go round, a rank computes some of it all the same, and adds none.
   bool adds_dense_mlp = true;

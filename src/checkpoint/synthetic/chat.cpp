@@ -4,15 +4,10 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/config/json.h"
+#include "checkpoint/schema/config_writer.h"
 
 namespace sluice::checkpoint {
 namespace {
-
-// The o200k pattern.
-constexpr std::string_view kSplitPattern =
-    R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?)"
-    R"(|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 struct Merge {
   std::string_view left, right;
@@ -64,16 +59,7 @@ std::string spell(std::string_view bytes) {
 }  // namespace
 
 std::string small_tokenizer() {
-  auto root = nlohmann::ordered_json::parse(R"({
-    "version": "1.0", "truncation": null, "padding": null, "added_tokens": [], "normalizer": {"type": "NFC"},
-    "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
-      {"type": "Split", "pattern": {}, "behavior": "Removed", "invert": true},
-      {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false}]},
-    "post_processor": null,
-    "decoder": {"type": "ByteLevel", "add_prefix_space": true, "trim_offsets": true, "use_regex": true},
-    "model": {"type": "BPE", "dropout": null, "unk_token": null, "continuing_subword_prefix": "",
-              "end_of_word_suffix": "", "fuse_unk": false, "byte_fallback": false, "vocab": {}, "merges": []}})");
-  root["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = kSplitPattern;
+  auto root = nlohmann::ordered_json::parse(empty_tokenizer());
   auto& model = root["model"];
   TokenId id = 0;
   for (int byte = 0; byte < 256; ++byte) model["vocab"][spell(std::string(1, static_cast<char>(byte)))] = id++;

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/fail.h"
+#include "checkpoint/gguf/writer.h"
 #include "checkpoint/io/file.h"
 #include "checkpoint/io/writer.h"
 #include "checkpoint/schema/bound_checkpoint.h"
@@ -38,11 +39,12 @@ CheckpointSource synthetic_source(const SyntheticSpec& spec) { return source_of_
 SyntheticSpec named_synthetic_spec(const std::string& name) {
   const size_t split = name.find(':', name.find(':') + 1);
   const std::string size = name.substr(0, split);
-  const auto format = checkpoint_formats().find(split == std::string::npos ? "release" : name.substr(split + 1));
-  if (format == checkpoint_formats().end()) {
-    fail("there is no model '{}': the formats are {}", name, fmt::join(std::views::keys(checkpoint_formats()), ", "));
+  const auto format = all_formats().find(split == std::string::npos ? "release" : name.substr(split + 1));
+  if (format == all_formats().end()) {
+    fail("there is no model '{}': the formats are {}", name, fmt::join(std::views::keys(all_formats()), ", "));
   }
-  if (size == "synthetic:tiny") return {.format = format->second, .name = name};
+  if (size == "synthetic:tiny")
+    return {.expert_width = least_expert_width(format->second), .format = format->second, .name = name};
   const bool full = size == "synthetic:full";
   if (!full && size != "synthetic:slice") {
     fail("there is no model '{}': choose synthetic:tiny, synthetic:slice or synthetic:full", name);
@@ -71,7 +73,11 @@ void write_synthetic_checkpoint(const SyntheticSpec& spec, const std::filesystem
   const ShardOptions options{.max_bytes = shard_bytes,
                              .metadata = {{std::string(kRandomWeightsKey), fmt::format("seed {}", spec.seed)}}};
   const bool was_there = is_present(folder);
-  write_checkpoint(folder, checkpoint->tensors(), files, options, progress);
+  if (is_gguf(spec.format)) {
+    gguf::write_set(*checkpoint, folder, shard_bytes, progress);
+  } else {
+    write_checkpoint(folder, checkpoint->tensors(), files, options, progress);
+  }
   try {
     for (const DrafterKind kind : spec.drafters) {
       write_synthetic_drafter(kind, checkpoint->config(), spec.seed,

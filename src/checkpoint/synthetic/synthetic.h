@@ -14,7 +14,7 @@
 namespace sluice::checkpoint {
 
 // "synthetic:tiny" has SyntheticSpec's default sizes, "synthetic:full" the release's, and "synthetic:slice" the
-// release's with one dense and 13 MoE layers. A colon and one of checkpoint_formats() may follow.
+// release's with one dense and 13 MoE layers. A colon and one of all_formats() may follow.
 SyntheticSpec named_synthetic_spec(const std::string& name);
 
 std::unique_ptr<Checkpoint> make_synthetic_checkpoint(const SyntheticSpec& spec);

@@ -131,6 +131,10 @@ TensorTable make_random_tensors(const ModelConfig& config, const std::optional<V
   if (format == CheckpointFormat::kExl3 && config.vocabulary % kWidthMultiple != 0) {
     fail("an EXL3 head needs a vocabulary that is a multiple of {}, not {}", kWidthMultiple, config.vocabulary);
   }
+  for (const int width : {config.hidden_width, config.dense_width, config.expert_width, config.shared_width}) {
+    if (width % least_expert_width(format) == 0) continue;
+    fail("GGUF's types need widths that are multiples of {}, not {}", kSuperblockColumns, width);
+  }
   return make_random_tensors(config, format, seed, [&](LayoutVisitor& filler) {
     visit_text_model(config, naming_of(format), filler);
     if (vision) visit_vision_tower(*vision, config.hidden_width, filler);

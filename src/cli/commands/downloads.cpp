@@ -62,6 +62,9 @@ bool is_confirmed(const std::string& question) {
 
 void remove_download(const std::string& argument, bool is_sure) {
   const bool whole = argument.find('@') == std::string::npos;
+  if (const hub::HubName name = hub_name_in(argument); !name.quantisation.empty()) {
+    fail("rm cannot delete one set of GGUF files: `sluice rm {}` deletes all that were fetched", name.repository);
+  }
   const hub::Removal removal(hub::read_hub_settings().cache, hub_name_in(argument), whole);
   const std::string size = format_bytes(removal.bytes());
   if (!is_sure && isatty(STDIN_FILENO) == 1 && !is_confirmed(fmt::format("Delete {} ({})?", argument, size))) {
@@ -82,7 +85,7 @@ void add_download_commands(CLI::App& app) {
   const auto arguments = std::make_shared<Arguments>();
 
   CLI::App& pull = *app.add_subcommand("pull", "Download a model into the Hugging Face cache, and print its folder");
-  pull.add_option("NAME", arguments->name, "ORG/NAME, or ORG/NAME@REVISION for a branch, tag or commit")
+  pull.add_option("NAME", arguments->name, "ORG/NAME, with :QUANT for a set of GGUF files, or @REVISION")
       ->required()
       ->type_name("");
   pull.add_flag("--verify", arguments->verify, "Hash what is already cached too, and fetch again what is damaged");

@@ -79,8 +79,10 @@ void add_synth_command(CLI::App& app) {
 
   command.add_option("DIR", arguments->folder, "A new or empty folder")->required()->type_name("");
   const std::vector<CLI::Option*> shape_flags = add_shape_flags(command, spec);
-  add_choice(command, "--format", spec.format, checkpoint::checkpoint_formats(),
-             "release (the default), mxfp8, bf16, modelopt, mxfp4, fp8, mix34, mix256k or exl3");
+  add_choice(
+      command, "--format", spec.format, checkpoint::all_formats(),
+      "release (the default), mxfp8, bf16, modelopt, mxfp4, fp8, mix34, mix256k or exl3; or as GGUF, ud-q8_k_xl, "
+      "ud-q4_k_xl, ud-q2_k_xl, ud-iq2_xxs, ud-iq1_m, maya-s or maya-xs");
   add_count(command, "--seed", spec.seed, 0, std::numeric_limits<int>::max(),
             "The same seed gives the same bytes (default: 0)");
   add_size(command, "--shard-size", arguments->shard_bytes, "Such as 500MB or 2GiB (default: 5GB)");
@@ -106,6 +108,8 @@ void add_synth_command(CLI::App& app) {
         throw CLI::ValidationError(flag->get_name(), "cannot be used with --config, which gives the shapes");
       }
     }
+    if (command.count("--expert-width") == 0)
+      arguments->spec.expert_width = checkpoint::least_expert_width(arguments->spec.format);
     run_synth(*arguments, command.count("--vocabulary") > 0);
   });
 }

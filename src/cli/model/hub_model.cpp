@@ -11,7 +11,10 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "checkpoint/config/config.h"
+#include "checkpoint/gguf/source.h"
+#include "checkpoint/schema/publications.h"
 #include "cli/terminal/progress_bar.h"
+#include "hub/gguf_choice.h"
 #include "hub/snapshot.h"
 #include "platform/events.h"
 #include "platform/process.h"
@@ -66,6 +69,47 @@ void note_licence(hub::Snapshot& snapshot, bool has_minimax_architecture) {
 
 enum class IfUnsupported { kRefuse, kWarn, kIgnore };
 
+void fetch_with_progress(hub::Snapshot& snapshot, const std::vector<hub::HubFile>& files) {
+  uint64_t bytes = 0;
+  for (const hub::HubFile& file : files) bytes += file.bytes;
+  log_info(fmt::format("{} at {:.8}: {} files, {}; {} to fetch", snapshot.name().text(), snapshot.commit(),
+                       files.size(), format_bytes(bytes),
+                       std::ranges::count_if(files, [&](const auto& file) { return !snapshot.has(file); })));
+  ProgressBar bar("downloading");
+  snapshot.fetch(files, bar.callback());
+  snapshot.remember();
+}
+
+bool has_all(const hub::Snapshot& snapshot, const std::vector<hub::HubFile>& files) {
+  return std::ranges::all_of(files, [&](const hub::HubFile& file) { return snapshot.has(file); });
+}
+
+// A GGUF's shapes are in its parts, so before those are here a plan can be made only for a set whose types are known.
+std::optional<std::string> model_like(const hub::Snapshot& snapshot, const hub::GgufChoice& set) {
+  const auto format = checkpoint::published_gguf_format(snapshot.name().repository, set.quantisation);
+  return format ? std::optional("synthetic:full:" + *format) : std::nullopt;
+}
+
+// Returns the path of the first part. That comes before the others, since it says what model this is.
+std::string fetch_gguf(hub::Snapshot& snapshot, const hub::GgufChoice& set, IfUnsupported if_unsupported,
+                       const DownloadApproval& approve = {}) {
+  const std::filesystem::path first = snapshot.folder() / set.files.front().path;
+  if (has_all(snapshot, set.files)) {
+    snapshot.fetch({}, {});  // stores the listing
+    snapshot.remember();
+    return first;
+  }
+  if (const auto like = model_like(snapshot, set); like && approve) approve(*like);
+  snapshot.fetch(files_where(snapshot, is_licence), {});
+  note_licence(snapshot, true);
+  if (if_unsupported == IfUnsupported::kRefuse && !snapshot.has(set.files.front())) {
+    fetch_with_progress(snapshot, {set.files.front()});
+  }
+  if (if_unsupported == IfUnsupported::kRefuse) checkpoint::gguf::check_first_part(first);
+  fetch_with_progress(snapshot, set.files);
+  return first;
+}
+
 // The config and the licence come first, so that a wrong name costs no more than they do.
 void fetch_everything(hub::Snapshot& snapshot, IfUnsupported if_unsupported, const DownloadApproval& approve = {}) {
   snapshot.fetch(files_where(snapshot, [](const auto& file) { return file.path == "config.json" || is_licence(file); }),
@@ -81,15 +125,7 @@ void fetch_everything(hub::Snapshot& snapshot, IfUnsupported if_unsupported, con
     approve(snapshot.folder());
   }
   note_licence(snapshot, !objection);
-
-  uint64_t bytes = 0;
-  for (const hub::HubFile& file : snapshot.files()) bytes += file.bytes;
-  log_info(fmt::format("{} at {:.8}: {} files, {}; {} to fetch", snapshot.name().text(), snapshot.commit(),
-                       snapshot.files().size(), format_bytes(bytes),
-                       files_where(snapshot, [&](const auto& file) { return !snapshot.has(file); }).size()));
-  ProgressBar bar("downloading");
-  snapshot.fetch(snapshot.files(), bar.callback());
-  snapshot.remember();
+  fetch_with_progress(snapshot, snapshot.files());
 }
 
 hub::Snapshot open_remembered(const hub::HubName& name) {
@@ -111,7 +147,7 @@ bool can_list(hub::Snapshot& snapshot) {
   } catch (const Interrupted&) {
     throw;
   } catch (const Error& error) {
-    if (!checkpoint::is_present(snapshot.folder() / "config.json")) throw;
+    if (!snapshot.name().quantisation.empty() || !checkpoint::is_present(snapshot.folder() / "config.json")) throw;
     log_info(fmt::format("using the cached files, with no listing to compare them with ({})", error.what()));
     return false;
   }
@@ -122,8 +158,10 @@ std::string find_whole(const std::string& model, IfUnsupported if_unsupported, c
   if (!name) return model;
   hub::Snapshot snapshot = open_remembered(*name);
   if (!can_list(snapshot)) return snapshot.folder();
+  if (const auto set = hub::choose_gguf(*name, snapshot.files()))
+    return fetch_gguf(snapshot, *set, if_unsupported, approve);
   const std::vector<hub::HubFile> needed = files_where(snapshot, is_read_by_sluice);
-  if (!needed.empty() && std::ranges::all_of(needed, [&](const hub::HubFile& file) { return snapshot.has(file); })) {
+  if (!needed.empty() && has_all(snapshot, needed)) {
     snapshot.fetch({}, {});  // stores the listing
     snapshot.remember();
   } else {
@@ -156,6 +194,11 @@ std::string find_model_files(const std::string& model, std::initializer_list<std
   if (!name) return model;
   hub::Snapshot snapshot = open_remembered(*name);
   if (can_list(snapshot)) {
+    if (const auto set = hub::choose_gguf(*name, snapshot.files())) {
+      if (has_all(snapshot, set->files)) return snapshot.folder() / set->files.front().path;
+      if (const auto like = model_like(snapshot, *set)) return *like;
+      fail("the types of {} are not known before it is downloaded: run `sluice pull {}` first", model, model);
+    }
     const auto is_asked = [&](const hub::HubFile& file) { return std::ranges::count(paths, file.path) > 0; };
     snapshot.fetch(files_where(snapshot, is_asked), {});
     snapshot.remember();
@@ -168,6 +211,8 @@ std::string pull_model(const hub::HubName& name, bool verify) {
   if (verify) {
     for (const hub::HubFile& file : hash_snapshot(snapshot)) snapshot.discard(file);
   }
+  if (const auto set = hub::choose_gguf(name, snapshot.files()))
+    return fetch_gguf(snapshot, *set, IfUnsupported::kWarn);
   fetch_everything(snapshot, IfUnsupported::kWarn);
   return snapshot.folder();
 }

@@ -17,10 +17,10 @@ namespace sluice::cli {
 // Empty unless `model` has the form of a name and no such path exists.
 std::optional<hub::HubName> as_hub_name(const std::string& model);
 
-// These two turn a name into its folder in the hub's cache, and return anything else as it is. A name stands for the
-// commit that was fetched last, and the network is used only if that lacks something. A stop signal abandons a
-// download.
-// Before any weights are fetched, `approve` is given the folder with its configs, and may throw.
+// These two turn a name into its folder in the hub's cache, or its first GGUF file, and return anything else as it is.
+// A name stands for the commit that was fetched last, and the network is used only if that lacks something. A stop
+// signal abandons a download. Before any weights are fetched, `approve` is given the folder with its configs, or for a
+// published set of GGUF files a synthetic model in its types, and may throw.
 using DownloadApproval = std::function<void(const std::string& folder)>;
 std::string find_model(const std::string& model, const DownloadApproval& approve = {});
 std::string find_drafter(const std::string& drafter);

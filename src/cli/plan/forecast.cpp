@@ -110,8 +110,7 @@ SpeedEstimate estimate_speed(const checkpoint::Checkpoint& checkpoint, const eng
     const double used_bytes =
         batches * static_cast<double>(required.expert_bytes) * batch_tokens / (batch_tokens + kTokensForHalfTheExperts);
     const auto [held_on_device, held_in_memory] = fractions_held(required, plan, first + tokens);
-    const bool cpu_shares =
-        traits_of(costs.expert_format()).same_bits_on_cpu_and_gpu && batch_tokens < kMostSharedTokens;
+    const bool cpu_shares = costs.expert_format() == WeightFormat::kNvfp4 && batch_tokens < kMostSharedTokens;
     const double cpu =
         cpu_shares ? std::max(ceilings.host_read - link, 0.0) / (1 + batch_tokens / kTokensForHalfTheCpusRate) : 0;
     // Each batch copies the blocks up to its end.

@@ -94,7 +94,11 @@ std::vector<SelfTestResult> CheckedBackend::results() const {
 
 void CheckedBackend::gather(const ops::GatherArgs& args) {
   real_.gather(args);
-  check("gather", args.table != nullptr ? "BF16" : "affine", args.out.bytes(), Match::kNearBf16);
+  check("gather",
+        args.table != nullptr       ? "BF16"
+        : args.ggml.data != nullptr ? name_of(args.ggml.shape.format)
+                                    : "affine",
+        args.out.bytes(), Match::kNearBf16);
 }
 
 void CheckedBackend::add_norm(const ops::AddNormArgs& args) {
@@ -138,7 +142,7 @@ void CheckedBackend::expert_mlp(const ops::ExpertMlpArgs& args) {
   real_.expert_mlp(args);
   const ops::View<Bf16> out{args.out, args.rows * args.picks_per_row, args.shape.hidden_width()};
   // The CPU computes such rows in the GPU's place.
-  const bool is_exact = args.kind == ops::RowKind::kDecode && args.shape.is_nvfp4();
+  const bool is_exact = args.kind == ops::RowKind::kDecode && args.shape.decodes_in_integers();
   check("expert_mlp", variant_of(args.shape.down.format, args.kind), out.bytes(),
         is_exact ? Match::kExact : Match::kNearBf16);
 }

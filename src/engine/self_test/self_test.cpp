@@ -25,6 +25,7 @@ std::unique_ptr<checkpoint::Checkpoint> tiny_model(const SelfTestCase& one) {
   return checkpoint::make_synthetic_checkpoint(
       {.layers = 2,
        .kv_heads = 1,
+       .expert_width = checkpoint::least_expert_width(one.format),
        .kept_blocks = 3,
        .variant = one.full_attention ? checkpoint::ModelVariant::kM3 : checkpoint::ModelVariant::kM31,
        .format = one.format});
@@ -140,6 +141,11 @@ SelfTestCase self_test_like(const checkpoint::Checkpoint& checkpoint, ops::Cache
   };
   const SelfTestCase usual{.cache_format = cache_format,
                            .full_attention = !checkpoint.config().layers.front().sparse_attention};
+  if (const auto [query, down] = formats_of(checkpoint); is_ggml(query) || is_ggml(down)) {
+    SelfTestCase one = usual;
+    one.format = is_ggml(down) ? checkpoint::CheckpointFormat::kUdQ2KXl : checkpoint::CheckpointFormat::kUdQ4KXl;
+    return one;
+  }
   for (const auto& [name, format] : checkpoint::checkpoint_formats()) {
     SelfTestCase one = usual;
     one.format = format;

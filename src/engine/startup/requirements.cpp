@@ -110,6 +110,7 @@ EngineRequirements requirements_with(EngineRequirements required, ops::Backend& 
             .slot_bytes = experts.slot_bytes(),
             .experts = experts.count(),
             .layer_experts = experts.experts,
+            .expert_sizes = experts.sizes(),
             .page_bytes = model::Model::page_layout(config, options.cache_format, required.drafter.get()).bytes(),
             .longest_window = config.max_positions,
             .window = options.max_model_len,

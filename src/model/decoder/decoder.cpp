@@ -46,7 +46,8 @@ Decoder::Decoder(ops::Backend& backend, const checkpoint::ModelConfig& config, c
 }
 
 void Decoder::embed(const TokenChunk& chunk) {
-  backend_.gather({weights_.embedding, chunk.tokens, chunk.residual, weights_.affine_embedding});
+  backend_.gather(
+      {weights_.embedding, chunk.tokens, chunk.residual, weights_.affine_embedding, weights_.ggml_embedding});
   norm_input(chunk);
 }
 

@@ -28,7 +28,7 @@ class Drafter::BlockForward {
     const DenseWeights& model = drafter_.target_.weights;
     drafter_.inputs_.upload(0, kInputsPerRow * rows_);
     drafter_.requests_.upload(0, blocks_);
-    backend_.gather({model.embedding, tokens_, hidden(work_.residual), model.affine_embedding});
+    backend_.gather({model.embedding, tokens_, hidden(work_.residual), model.affine_embedding, model.ggml_embedding});
     const Bf16* delta = nullptr;
     for (int index = 0; index < config_.layers; ++index) {
       const DrafterLayerWeights& layer = weights_.layers[index];

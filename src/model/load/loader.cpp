@@ -87,8 +87,19 @@ class RowReader {
       }
     };
     const size_t scale_bytes = ops::stored_scale_bytes(source.format, source.columns, source.group);
-    read_part(source.codes, ops::stored_code_bytes(source.format, source.columns), codes_, ops::find_bad_code);
-    read_part(source.scales, scale_bytes, scales_, ops::find_bad_scale);
+    const size_t code_bytes = ops::stored_code_bytes(source.format, source.columns);
+    if (source.format == WeightFormat::kNvfp4 && source.scales == nullptr) {
+      std::ranges::fill(at_least(codes_, rows * code_bytes).subspan(real * code_bytes), std::byte{0});
+      std::ranges::fill(at_least(scales_, rows * scale_bytes), std::byte{0});
+      read_part(source.codes, code_bytes + scale_bytes, interleaved_,
+                [&](WeightFormat format, std::span<std::byte> blocks) {
+                  ops::separate_gguf_nvfp4(blocks, codes_.data(), scales_.data());
+                  return ops::find_bad_scale(format, std::span(scales_).first(rows * scale_bytes));
+                });
+    } else {
+      read_part(source.codes, code_bytes, codes_, ops::find_bad_code);
+      read_part(source.scales, scale_bytes, scales_, ops::find_bad_scale);
+    }
     if (source.biases != nullptr) read_part(source.biases, scale_bytes, biases_, ops::find_bad_scale);
     return {codes_.data(), scales_.data(), checkpoint::read_output_scale(source), biases_.data(), source.group};
   }
@@ -125,6 +136,7 @@ class RowReader {
   std::vector<std::byte> codes_;
   std::vector<std::byte> scales_;
   std::vector<std::byte> biases_;
+  std::vector<std::byte> interleaved_;  // GGUF's NVFP4
 };
 
 // One thread's buffers.

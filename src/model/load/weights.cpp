@@ -54,7 +54,9 @@ class DensePlacer : public Placer {
 
  private:
   void embedding(const checkpoint::StoredModel& stored, DenseWeights& weights) {
-    if (stored.embedding_scales != nullptr) {
+    if (stored.ggml_embedding.codes != nullptr) {
+      weights.ggml_embedding = matrix(stored.ggml_embedding);
+    } else if (stored.embedding_scales != nullptr) {
       weights.affine_embedding = {
           copied<uint8_t>(*stored.embedding), copied<Bf16>(*stored.embedding_scales),
           copied<Bf16>(*stored.embedding_biases),
@@ -152,6 +154,7 @@ Weights::Weights(device::Device& device, const checkpoint::Checkpoint& checkpoin
   dense_ = DensePlacer(memory_, loader).model(checkpoint, host, options.on_host);
   if (options.on_host.embedding) {
     point_device_at(host_memory_, dense_.embedding);
+    point_device_at(host_memory_, dense_.ggml_embedding.data);
     point_device_at(host_memory_, dense_.affine_embedding.codes);
     point_device_at(host_memory_, dense_.affine_embedding.scales);
     point_device_at(host_memory_, dense_.affine_embedding.biases);

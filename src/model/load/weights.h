@@ -28,7 +28,8 @@ struct LayerWeights {
 
 struct DenseWeights {
   const Bf16* embedding = nullptr;
-  ops::AffineTable affine_embedding;  // used if `embedding` is null
+  ops::AffineTable affine_embedding;  // one of these two is used if `embedding` is null
+  ops::Matrix ggml_embedding;
   std::vector<LayerWeights> layers;
   const float* final_norm = nullptr;
   ops::Matrix head;  // its rows are padded with zeros

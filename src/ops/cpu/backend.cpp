@@ -41,8 +41,8 @@ class CpuBackend final : public HostBackend {
   void gather(const GatherArgs& args) override { cpu::gather(workspace(), args); }
   void add_norm(const AddNormArgs& args) override { cpu::add_norm(workspace(), args); }
   void linear(const LinearArgs& args) override {
-    const bool imitates = tensor_core_ != nullptr && args.kind == RowKind::kPrefill &&
-                          traits_of(args.weights.shape.format).same_bits_on_cpu_and_gpu;
+    const bool imitates =
+        tensor_core_ != nullptr && args.kind == RowKind::kPrefill && args.weights.shape.format == WeightFormat::kNvfp4;
     (imitates ? cpu::tensor_core_linear : cpu::linear)(workspace(), args);
   }
   void prepare_heads(const PrepareHeadsArgs& args) override { cpu::prepare_heads(workspace(), args); }

@@ -59,6 +59,8 @@ void gather(const Workspace& work, const GatherArgs& args) {
     Bf16* out = args.out.row(row);
     if (args.table != nullptr) {
       std::copy_n(args.table + start, args.out.width, out);
+    } else if (args.ggml.data != nullptr) {
+      work.kernels.ggml_row(args.ggml, args.indices[row], out);
     } else {
       for (int column = 0; column < args.out.width; ++column) out[column] = args.affine[start + column];
     }

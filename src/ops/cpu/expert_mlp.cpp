@@ -38,6 +38,7 @@ struct IntegerArrays : BatchArrays {
   Bf16* inner;                 // [pick][inner width]
   QuantizedTile* inner_tiles;  // [pick][tile]
 };
+static_assert(sizeof(GgmlInputTile) <= sizeof(QuantizedTile), "ggml's types use the same arrays");
 
 struct FloatArrays : BatchArrays {
   FloatArrays(BumpAllocator& allocator, int64_t picks, int64_t decode_picks, int hidden_width, int inner_width,
@@ -102,7 +103,24 @@ void for_each_part(const Workspace& work, std::span<const Batch> batches, const 
   });
 }
 
-void quantize_tile(const Bf16* inputs, QuantizedTile& out) {
+void quantize_tile(WeightFormat format, const Bf16* inputs, GgmlInputTile& out) {
+  for (int t = 0; t < kTileColumns / ggml::kCellColumns; ++t, inputs += ggml::kCellColumns) {
+    uint32_t largest = 0;
+    for (int i = 0; i < ggml::kCellColumns; ++i) largest = std::max<uint32_t>(largest, inputs[i].bits & 0x7FFF);
+    const BlockQuantizer quantizer = ggml_quantizer(largest);
+    int32_t total = 0;
+    for (int place = 0; place < ggml::kCellColumns; ++place) {
+      const int32_t integer = quantizer.integer(inputs[cell_column(format, place)]);
+      auto& pairs = out.integers[place / 4 * 2 + place % 2];
+      pairs[4 * t + place / 2 % 2] = pairs[4 * t + 2 + place / 2 % 2] = static_cast<int16_t>(integer);
+      total += integer;
+    }
+    out.total[2 * t] = out.total[2 * t + 1] = static_cast<float>(total);
+    out.step[2 * t] = out.step[2 * t + 1] = 2 * quantizer.step();
+  }
+}
+
+void quantize_tile(WeightFormat /*format*/, const Bf16* inputs, QuantizedTile& out) {
   for (int t = 0; t < kTileColumns / kNvfp4Block; ++t, inputs += kNvfp4Block) {
     uint32_t largest = 0;
     for (int i = 0; i < kNvfp4Block; ++i) largest = std::max<uint32_t>(largest, inputs[i].bits & 0x7FFF);
@@ -125,8 +143,9 @@ void quantize_tile(const Bf16* inputs, QuantizedTile& out) {
 }
 
 // Quantises the rows of `values` for which `wanted` holds.
-template <typename Wanted>
-void quantize_rows(const Workspace& work, View<const Bf16> values, const Wanted& wanted, QuantizedTile* out) {
+template <typename Wanted, typename Tile>
+void quantize_rows(const Workspace& work, WeightFormat format, View<const Bf16> values, const Wanted& wanted,
+                   Tile* out) {
   const int tiles_per_row = values.width / kTileColumns;
   const int parts = ceil_div(tiles_per_row, kQuantizeTaskTiles);
   work.for_each(int64_t{values.rows} * parts, [&](int64_t index, int /*thread*/) {
@@ -134,7 +153,7 @@ void quantize_rows(const Workspace& work, View<const Bf16> values, const Wanted&
     if (!wanted(row)) return;
     const int first = static_cast<int>(index % parts) * kQuantizeTaskTiles;
     for (int tile = first; tile < std::min(first + kQuantizeTaskTiles, tiles_per_row); ++tile) {
-      quantize_tile(row_of(values.row(row), tile, kTileColumns), out[row * tiles_per_row + tile]);
+      quantize_tile(format, row_of(values.row(row), tile, kTileColumns), out[row * tiles_per_row + tile]);
     }
   });
 }
@@ -145,27 +164,31 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
                              args.shape.inner_width());
   const auto batches = make_batches(args, kGemvRows, arrays);
 
-  const auto run_stage = [&](const LinearArgs& stage, size_t offset, QuantizedTile* quantized) {
+  const auto run_kernel = [&]<typename Tile>(auto kernel, const LinearArgs& stage, size_t offset, Tile* quantized) {
     const int picks_per_input = stage.out.rows / stage.input.rows;
     const int tiles = stage.weights.shape.tiles_per_strip();
     const auto served = [&](int64_t row) {
       return std::ranges::any_of(std::span(row_of(args.picks, row, picks_per_input), picks_per_input),
                                  [&](int32_t expert) { return args.slots[expert] != nullptr; });
     };
-    quantize_rows(work, stage.input, served, quantized);
+    quantize_rows(work, stage.weights.shape.format, stage.input, served, quantized);
     // The down matrix has shorter strips.
     const int strips = stage.output == LinearOutput::kSwiglu ? kIntegerTaskStrips : 2 * kIntegerTaskStrips;
     const auto task = [&](Matmul matmul, std::span<const int32_t> picks, int /*thread*/) {
-      std::array<const QuantizedTile*, kGemvRows> inputs{};
+      std::array<const Tile*, kGemvRows> inputs{};
       std::array<std::byte*, kGemvRows> outs{};
       for (size_t i = 0; i < picks.size(); ++i) {
         inputs[i] = row_of(quantized, picks[i] / picks_per_input, tiles);
         outs[i] = output_place(stage, picks[i], matmul.first_strip);
       }
       matmul.outs = outs.data();
-      work.kernels.integer_gemv(matmul, inputs.data());
+      kernel(matmul, inputs.data());
     };
     for_each_part(work, batches, stage, offset, strips, task);
+  };
+  const auto run_stage = [&](const LinearArgs& stage, size_t offset, QuantizedTile* quantized) {
+    if (!is_ggml(stage.weights.shape.format)) return run_kernel(work.kernels.integer_gemv, stage, offset, quantized);
+    run_kernel(work.kernels.ggml_integer_gemv, stage, offset, reinterpret_cast<GgmlInputTile*>(quantized));
   };
   if (args.part == ExpertPart::kDown) return run_stage(down_matmul(args, args.input), 0, arrays.inner_tiles);
   if (args.part == ExpertPart::kGated) return run_stage(gated_matmul(args, args.out), 0, arrays.inputs);
@@ -261,8 +284,8 @@ uint64_t expert_mlp_scratch_bytes(const OpLimits& limits, int threads, bool imit
 }
 
 void expert_mlp(const Workspace& work, const ExpertMlpArgs& args) {
+  if (args.kind == RowKind::kDecode && args.shape.decodes_in_integers()) return run_in_integers(work, args);
   if (!args.shape.is_nvfp4()) return run_in_floats(work, args);
-  if (args.kind == RowKind::kDecode) return run_in_integers(work, args);
   (work.tensor_core != nullptr ? run_as_tensor_core : run_in_floats)(work, args);
 }
 

@@ -33,6 +33,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "ops/cpu/simd/vectors-inl.h"
 
 #include "ops/cpu/simd/cache_plane-inl.h"
+#include "ops/cpu/simd/ggml_cells-inl.h"
 #include "ops/cpu/simd/outer_product-inl.h"
 #include "ops/cpu/simd/tiles-inl.h"
 
@@ -44,10 +45,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "ops/cpu/simd/patch_attention-inl.h"
 #include "ops/cpu/simd/tensor_core-inl.h"
 
+#include "ops/cpu/simd/ggml_gemv-inl.h"
+
 constexpr Kernels kKernels{
     .column_order = column_order,
     .gemv = gemv,
     .integer_gemv = integer_gemv,
+    .ggml_gemv = ggml_gemv,
+    .ggml_integer_gemv = ggml_integer_gemv,
+    .ggml_row = ggml_row,
     .gemm = gemm,
     .round_to_grid = round_to_grid,
     .tensor_core_gemm = tensor_core_gemm,

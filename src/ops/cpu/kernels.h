@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ops/expert_mlp.h"
+#include "ops/ggml.h"
 #include "ops/kv_layout.h"
 #include "ops/linear.h"
 #include "ops/tensor_core.h"
@@ -58,6 +59,21 @@ struct alignas(64) QuantizedTile {
   Plane high;
   std::array<int32_t, kPlaces> correction;  // takes kCodeBias out of the dot product again
   std::array<float, kPlaces> step;          // divided by kE4m3ViaF16Factor
+};
+
+// The column of a cell of one of ggml's types that is decoded at each place. Nibbles come apart into even and odd.
+constexpr int cell_column(WeightFormat format, int place) {
+  return ggml::level_count(ggml::type_of(format)) == 0 ? place : place / 8 * 8 + place % 4 * 2 + place / 4 % 2;
+}
+
+// As QuantizedTile, for ggml's types.
+struct alignas(64) GgmlInputTile {
+  static constexpr int kPlaces = 8;
+
+  // Array 2 * quad + i has each cell's inputs for bytes i and i + 2 of that quad.
+  std::array<std::array<int16_t, 2 * kPlaces>, 8> integers;
+  std::array<float, kPlaces> total;  // of the integers
+  std::array<float, kPlaces> step;
 };
 
 // E4M3 is dequantized by way of binary16, which reads its subnormals at full speed but has another exponent bias.
@@ -111,6 +127,10 @@ struct Kernels {
   void (*gemv)(const Matmul& matmul, const InputTile* inputs, int tile_stride);
   // The arithmetic of ops/expert_mlp.h. Both GEMVs take up to kGemvRows rows.
   void (*integer_gemv)(const Matmul& matmul, const QuantizedTile* const* inputs);
+  // The same two for ggml's types, and one row of such a matrix.
+  void (*ggml_gemv)(const Matmul& matmul, const InputTile* inputs, int tile_stride);
+  void (*ggml_integer_gemv)(const Matmul& matmul, const GgmlInputTile* const* inputs);
+  void (*ggml_row)(const Matrix& matrix, int row, Bf16* out);
   // A sum takes the columns in order. It is for kGemmStrips strips and up to kGemmRows rows.
   void (*gemm)(const Matmul& matmul, const Bf16* const* inputs, GemmScratch& scratch);
   // The arithmetic of ops/tensor_core.h, for NVFP4 weights and up to kTensorCoreRows rows.

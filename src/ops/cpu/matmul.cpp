@@ -118,7 +118,8 @@ void multiply_decode_rows(const Workspace& work, const LinearArgs& args) {
     for (int first_row = 0; first_row < args.out.rows; first_row += kGemvRows) {
       const int rows = std::min(kGemvRows, args.out.rows - first_row);
       const Matmul matmul = part_of(args, first_strip, strips, first_row, std::span(outs).first(rows));
-      work.kernels.gemv(matmul, arrays.inputs + first_row, args.out.rows);
+      (is_ggml(shape.format) ? work.kernels.ggml_gemv : work.kernels.gemv)(matmul, arrays.inputs + first_row,
+                                                                           args.out.rows);
     }
   });
 }

@@ -7,6 +7,7 @@
 #include "ops/backend.h"
 #include "ops/cuda/device.h"
 #include "ops/cuda/draft/drafting.h"
+#include "ops/cuda/ggml/kernels.h"
 #include "ops/cuda/kernels.h"
 #include "ops/cuda/overlap.h"
 #include "ops/cuda/vision/vision.h"
@@ -73,7 +74,9 @@ class CudaBackend final : public Backend {
     overlap_ = {};
   }
 
-  void gather(const GatherArgs& args) override { cuda::gather(context_, args); }
+  void gather(const GatherArgs& args) override {
+    (args.ggml.data != nullptr ? ggml_gather : cuda::gather)(context_, args);
+  }
   void add_norm(const AddNormArgs& args) override { cuda::add_norm(context_, args); }
   void linear(const LinearArgs& args) override {
     multiply(context_, args, {.beside = overlap_.begin_linear(args, queued())});
@@ -92,6 +95,7 @@ class CudaBackend final : public Backend {
   void expert_mlp(const ExpertMlpArgs& args) override {
     const bool settled = overlap_.begin_experts(args, queued());
     if (args.kind == RowKind::kDecode && args.shape.is_nvfp4()) return expert_gemv(context_, args);
+    if (args.kind == RowKind::kDecode && args.shape.decodes_in_integers()) return ggml_expert_gemv(context_, args);
     grouped_experts(context_, args, settled);
   }
   void post_picks(const MissReportArgs& args) override {
@@ -130,7 +134,7 @@ class CudaBackend final : public Backend {
 
   static size_t shared_scratch_bytes(const OpLimits& limits) {
     return std::max({select_blocks_scratch(limits), attention_decode_scratch(limits), grouped_experts_scratch(limits),
-                     expert_gemv_scratch(limits), sample_scratch(limits), attention_prefill_scratch(limits)});
+                     ggml_expert_gemv_scratch(limits), sample_scratch(limits), attention_prefill_scratch(limits)});
   }
 
   bool eager_;

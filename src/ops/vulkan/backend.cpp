@@ -38,6 +38,11 @@ class VulkanBackend final : public Backend {
   }
 
   void gather(const GatherArgs& args) override {
+    if (args.ggml.data != nullptr) {
+      return context_.launch(
+          {"ggml_gather", {static_cast<int>(args.ggml.shape.format)}}, {args.out.rows},
+          shader::GgmlGatherArguments{strided(args.out), args.ggml.data, args.indices, context_.ggml_codebooks.data()});
+    }
     const AffineTable& affine = args.affine;
     context_.launch({"gather"}, {args.out.rows},
                     shader::GatherArguments{strided(args.out), args.table, args.indices, affine.codes, affine.scales,

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/ggml.h"
+
 namespace sluice::ops::vulkan {
 namespace {
 
@@ -14,7 +16,8 @@ constexpr double kFewestWorkgroups = 128;
 
 Context::Context(Gpu& gpu, bool with_matrices, bool graphs)
     : device(gpu, gpu.traits().is_integrated(), graphs),
-      matrices(with_matrices ? gpu.traits().matrices : std::nullopt) {}
+      matrices(with_matrices ? gpu.traits().matrices : std::nullopt),
+      ggml_codebooks(device, ggml::codebooks()) {}
 
 const float* Context::constant(std::span<const float> values) {
   return constants_.try_emplace({values.begin(), values.end()}, device, values).first->second.data();

@@ -72,6 +72,7 @@ class Context {
 
   VulkanDevice device;
   std::optional<MatrixSizes> matrices;  // none for the baseline
+  device::DeviceArray<uint32_t> ggml_codebooks;
   OpLimits limits;
   std::span<std::byte> scratch;  // operations run one at a time, so they share it
 

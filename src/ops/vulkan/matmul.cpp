@@ -26,8 +26,10 @@ int shader_format(WeightFormat format) {
     case WeightFormat::kAffine4: return shader::kAffine4;
     case WeightFormat::kAffine8: return shader::kAffine8;
     case WeightFormat::kTrellis: return shader::kTrellis;
+    default: break;
       // clang-format on
   }
+  if (is_ggml(format)) return static_cast<int>(format);
   fail("Vulkan has no kernel for {}", name_of(format));
 }
 
@@ -120,11 +122,13 @@ class Multiplier {
     int batch_rows = shader::kGemmRows;
     int strips = shader::kGemmStrips;
     if (args.kind == RowKind::kDecode) {
-      const bool integers = experts_ != nullptr && experts_->shape.is_nvfp4();
+      const bool integers = experts_ != nullptr && experts_->shape.decodes_in_integers();
       batch_rows = (experts_ == nullptr ? args.out.rows : experts_->rows) == 1 ? 1 : shader::kGemvRows;
       strips = 1;
       kernel = {"gemv", {format, batch_rows, integers, integers ? kIntegerGemvThreads : shader::kWorkgroupSize}};
-    } else if (const auto& sizes = context_.matrices; sizes && shape.format != WeightFormat::kBf16) {
+      if (is_ggml(shape.format)) kernel = {"ggml_gemv", {format, batch_rows, integers}};
+    } else if (const auto& sizes = context_.matrices;
+               sizes && shape.format != WeightFormat::kBf16 && !is_ggml(shape.format)) {
       batch_rows = shader::kMatrixGemmRows;
       const int threads = shader::kMatrixGemmSubgroups * sizes->subgroup_size;
       kernel = {"matrix_gemm", {format, sizes->rows, sizes->columns, threads, sizes->depth}, sizes->subgroup_size};
@@ -133,12 +137,13 @@ class Multiplier {
                         shader::RowExponentsArguments{shader::strided(args.input), arrays_.exponents});
       }
     }
+    const void* table = arrays_.exponents;
+    if (is_ggml(shape.format)) table = context_.ggml_codebooks.data();
     const int batches = make_batches(source, args.out.rows, batch_rows);
     const double weights = static_cast<double>(strips) * kStripRows * shape.columns;
-    context_.launch(
-        kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
-        shader::MatmulArguments{source, shader::strided(args.input), outputs_of(args), activation_of(args),
-                                arrays_.exponents, args.out.rows, batches, shape.strips(), shape.trellis_bits()});
+    context_.launch(kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
+                    shader::MatmulArguments{source, shader::strided(args.input), outputs_of(args), activation_of(args),
+                                            table, args.out.rows, batches, shape.strips(), shape.trellis_bits()});
   }
 
   Context& context_;

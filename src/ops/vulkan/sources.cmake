@@ -3,11 +3,12 @@ set(module_dir ${PROJECT_BINARY_DIR}/shaders)
 file(MAKE_DIRECTORY ${module_dir})
 sluice_glob(shaders ${shader_dir} *.comp)
 sluice_glob(shader_headers ${shader_dir} *.glsl *.inc)
+list(APPEND shader_headers ${shader_dir}/../../ggml_cell.inc ${shader_dir}/../../ggml_layout.inc)
 set(modules "")
 foreach(shader IN LISTS shaders)
   cmake_path(GET shader STEM stem)
   add_custom_command(OUTPUT ${module_dir}/${stem}.spv DEPENDS ${shader} ${shader_headers} ${SLUICE_GLSLANG} VERBATIM
-    COMMAND ${SLUICE_GLSLANG} --quiet --target-env vulkan1.2 -I${shader_dir}
+    COMMAND ${SLUICE_GLSLANG} --quiet --target-env vulkan1.2 -I${shader_dir} -I${shader_dir}/../..
             "-P#extension GL_GOOGLE_include_directive : require" -o ${module_dir}/${stem}.spv ${shader})
   list(APPEND modules ${module_dir}/${stem}.spv)
 endforeach()

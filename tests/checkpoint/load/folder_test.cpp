@@ -96,7 +96,8 @@ TEST_F(Folder, SaysWhatItWasGivenInPlaceOfACheckpoint) {
   EXPECT_TRUE(refuses(shard_, "give the folder"));
   EXPECT_TRUE(refuses(root_.path(), "config.json is missing"));
   write_bytes(root_.path() / "m3.gguf", "GGUF");
-  EXPECT_TRUE(refuses(root_.path(), "is GGUF"));
+  EXPECT_TRUE(fails_with([&] { open_checkpoint(root_.path()); }, {"m3.gguf is truncated"}));
+  EXPECT_TRUE(fails_with([&] { open_folder(root_.path()); }, {"m3.gguf is GGUF"}));
   EXPECT_TRUE(refuses("synthetic:huge", "synthetic:slice"));
 }
 

@@ -53,6 +53,22 @@ ExpertShape expert_shape(const ExpertSizes& sizes) {
   return shape;
 }
 
+// The scales have either sign, and the output scale brings the weights to that deviation.
+void fill_ggml_blocks(StoredMatrix& matrix, float deviation, Random& random) {
+  for (uint8_t& code : matrix.codes.values) code = random.below(256);
+  for (int row = 0; row < matrix.codes.rows; ++row) {
+    for (int column = 0; column < matrix.columns; column += 32) {
+      const float d = random.between(0.001F, 0.003F) * (random.below(2) == 0 ? 1.0F : -1.0F);
+      set_ggml_scales(matrix.format, matrix.codes[row], column, float_to_half(d),
+                      float_to_half(d * mean_ggml_code(matrix.format)));
+    }
+  }
+  double squares = 0;
+  for (int column = 0; column < matrix.columns; ++column)
+    squares += std::pow(matrix.weight(column % matrix.codes.rows, column), 2);
+  matrix.output_scale = deviation / static_cast<float>(std::sqrt(squares / matrix.columns));
+}
+
 Weights seeded_weights(const MatrixShape& shape, bool gated) {
   Random random(shape.bytes());
   return Weights::random(shape, gated, random);
@@ -91,6 +107,9 @@ StoredMatrix::StoredMatrix(WeightFormat weight_format, int rows, int column_coun
       break;
     case WeightFormat::kTrellis:
       break;
+    default:  // ggml's types
+      codes = {rows, columns / kSuperblockColumns * traits_of(format).ggml_bytes};
+      scales = {rows, 0};
   }
 }
 
@@ -135,6 +154,8 @@ StoredMatrix StoredMatrix::random(WeightFormat format, int columns, Random& rand
     }
     case WeightFormat::kTrellis:
       break;
+    default:
+      fill_ggml_blocks(matrix, deviation, random);
   }
   return matrix;
 }
@@ -142,6 +163,7 @@ StoredMatrix StoredMatrix::random(WeightFormat format, int columns, Random& rand
 double StoredMatrix::element(int row, int column) const {
   const std::span<const uint8_t> bytes = codes[row];
   const auto at = static_cast<size_t>(column);
+  if (is_ggml(format)) return ggml_weight(format, bytes, column).code;
   if (format == WeightFormat::kMxfp8 || format == WeightFormat::kFp8) return e4m3_value(bytes[at]);
   if (format == WeightFormat::kNvfp4 || format == WeightFormat::kMxfp4) {
     return e2m1_value(at % 2 == 0 ? bytes[at / 2] & 15 : bytes[at / 2] >> 4);
@@ -156,6 +178,7 @@ double StoredMatrix::element(int row, int column) const {
 }
 
 double StoredMatrix::block_scale(int row, int column) const {
+  if (is_ggml(format)) return ggml_weight(format, codes[row], column).scale;
   if (format == WeightFormat::kMxfp8 || format == WeightFormat::kMxfp4)
     return std::ldexp(1.0, scales[row][column / 32] - 127);
   if (format == WeightFormat::kFp8) return value_at<float>(scales[row], 0);
@@ -164,6 +187,7 @@ double StoredMatrix::block_scale(int row, int column) const {
 }
 
 double StoredMatrix::weight(int row, int column) const {
+  if (is_ggml(format)) return ggml_weight(format, codes[row], column).value();
   const double bias = is_affine(format) ? to_float(value_at<Bf16>(biases[row], column / group)) : 0;
   return element(row, column) * block_scale(row, column) + bias;
 }

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "ops/support/call.h"
+#include "ops/support/stored_ggml.h"
 #include "ops/support/stored_trellis.h"
 
 namespace sluice::ops {

@@ -356,3 +356,20 @@ def test_damage_on_the_disk_is_found_and_mended(hub, run, pull):
 def test_the_cache_is_where_their_client_looks(hub, run, tmp_path, variables, cache):
     settings = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.url, **variables}
     assert run("pull", REPOSITORY, env=settings).stdout.startswith(f"{tmp_path / cache}/models--acme--pocket/")
+
+
+def test_a_quantisation_fetches_that_set_of_gguf_files_alone(hub, run, pull, synth, serve):
+    parts = sorted(synth("--layers", 2, "--kv-heads", 1, "--format", "ud-iq1_m", "--shard-size", "1MB").iterdir())
+    wanted = {f"UD-IQ1_M/{part.name.replace('model', 'M3-UD-IQ1_M')}": part.read_bytes() for part in parts}
+    wanted["mmproj-BF16.gguf"] = b"the exact tower"
+    others = {"M3-Q8_0.gguf": b"not this", "UD-Q8_0/M3-UD-Q8_0.gguf": b"nor this", "mmproj-F16.gguf": b"rounded"}
+    hub.publish(wanted | others)
+    assert "with one of Q8_0, UD-IQ1_M, UD-Q8_0" in run("pull", REPOSITORY, status=1).stderr
+    assert "sluice pull" in run("plan", REPOSITORY + ":UD-IQ1_M", status=1).stderr
+    with serve(REPOSITORY + ":iq1_m", "--device", "cpu", "--max-model-len", 256) as server:
+        assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["model"] == REPOSITORY + ":UD-IQ1_M"
+    first = pull(REPOSITORY + ":UD-IQ1_M@main")
+    assert contents(first.parents[1]) == wanted
+    assert "match the hub's hashes" in run("check", REPOSITORY + ":UD-IQ1_M").stdout
+    assert "M3-Q8_0.gguf is not a GGUF file" in run("check", REPOSITORY + ":Q8_0", status=1).stderr
+    assert "cannot delete one set" in run("rm", REPOSITORY + ":Q8_0", status=1).stderr

@@ -16,7 +16,7 @@ def git_id(data):
 
 
 def is_large(path):
-    return path.endswith(".safetensors")
+    return path.endswith((".safetensors", ".gguf"))
 
 
 def blob_name(path, data):

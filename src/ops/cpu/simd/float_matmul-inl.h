@@ -91,12 +91,17 @@ HWY_NOINLINE void dequantize_into_panel(const std::byte* tile_start, int bits, i
 void dequantize_panel(const Matmul& matmul, int first_strip, int first_column, int term, float* panel) {
   const WeightFormat format = matmul.weights.shape.format;
   const int bits = matmul.weights.shape.trellis_bits();
-  const auto dequantize = with_format(format, [](auto known) { return dequantize_into_panel<known()>; });
+  const auto dequantize =
+      is_ggml(format) ? nullptr : with_format(format, [](auto known) { return dequantize_into_panel<known()>; });
   for (int strip = 0; strip < kPanelStrips; ++strip) {
     for (int column = 0; column < kGemmDepth; column += kTileColumns) {
       const int tile = (first_column + column) / kTileColumns;
-      dequantize(strip_start(matmul, first_strip + strip) + tile * tile_bytes(format, bits), bits, term,
-                 panel + column * kPanelColumns + strip * kStripRows);
+      float* out = panel + column * kPanelColumns + strip * kStripRows;
+      if (is_ggml(format)) {
+        dequantize_ggml_tile(matmul.weights, matmul.first_strip + first_strip + strip, tile, term, out, kPanelColumns);
+      } else {
+        dequantize(strip_start(matmul, first_strip + strip) + tile * tile_bytes(format, bits), bits, term, out);
+      }
     }
   }
 }
@@ -104,7 +109,8 @@ void dequantize_panel(const Matmul& matmul, int first_strip, int first_column, i
 void gemm(const Matmul& matmul, const Bf16* const* inputs, GemmScratch& scratch) {
   const int rows = matmul.rows;
   const WeightFormat format = matmul.weights.shape.format;
-  const int terms = with_format(format, [](auto known) { return Tile<known()>::kTerms; });
+  const int terms =
+      is_ggml(format) ? kGgmlTerms : with_format(format, [](auto known) { return Tile<known()>::kTerms; });
   float* sums = scratch.sums.data();  // [panel][rows][kPanelColumns]
   std::fill_n(sums, rows * kGemmStrips * kStripRows, 0.0F);
   alignas(64) std::array<float, kGemmDepth * kPanelColumns> panel;

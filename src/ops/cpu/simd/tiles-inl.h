@@ -308,7 +308,18 @@ constexpr ColumnOrder kColumnOrder = [] {
   return order;
 }();
 
+// Place 4p + t has the input for place p of cell t.
+template <WeightFormat kFormat>
+constexpr ColumnOrder kGgmlColumnOrder = [] {
+  ColumnOrder order{};
+  for (int i = 0; i < kTileColumns; ++i) order[i] = static_cast<uint8_t>(16 * (i % 4) + cell_column(kFormat, i / 4));
+  return order;
+}();
+
 const ColumnOrder& column_order(WeightFormat format) {
+  if (is_ggml(format)) {
+    return *ggml::with_type(format, [](auto type) { return &kGgmlColumnOrder<static_cast<WeightFormat>(type())>; });
+  }
   return *with_format(format, [](auto known) { return &kColumnOrder<known()>; });
 }
 

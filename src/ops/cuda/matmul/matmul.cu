@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "base/error.h"
+#include "ops/cuda/ggml/kernels.h"
 #include "ops/cuda/matmul/weight_tile.cuh"
 
 namespace sluice::ops::cuda {
@@ -160,6 +161,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }
 
 void multiply_tiles(const Context& context, const LinearArgs& args, const GroupedRows& grouped) {
+  if (is_ggml(args.weights.shape.format)) {
+    return args.kind == RowKind::kPrefill ? ggml_gemm(context, args, grouped)
+                                          : ggml_gemv(context, args, grouped.beside);
+  }
   if (args.kind == RowKind::kPrefill) return context.gemm(context, args, grouped);
   if (grouped.picks != nullptr) return picked_gemv(context, args, grouped);
   gemv(context, args, grouped.beside);

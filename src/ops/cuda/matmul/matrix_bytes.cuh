@@ -1,6 +1,6 @@
 #pragma once
 
-// MatrixShape::bytes() for the two expert kernels that size a matrix at run time. With the table of traits it compiles
+// MatrixShape::bytes() for the expert kernel that sizes a matrix at run time. With the table of traits it compiles
 // to about 100 more instructions. Only NVFP4 experts use the result, so a new format needs no case here.
 
 #include "ops/matrix.h"

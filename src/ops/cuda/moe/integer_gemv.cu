@@ -4,6 +4,7 @@
 
 #include "ops/cuda/matmul/gemv_block.cuh"
 #include "ops/cuda/matmul/matrix_bytes.cuh"
+#include "ops/cuda/moe/pick_group.cuh"
 
 namespace sluice::ops::cuda {
 namespace {
@@ -57,44 +58,6 @@ __global__ void __launch_bounds__(kQuantizeThreads)
 // for a nibble whose top bit is set, so one table serves the positive codes and one, with signs flipped, the negative.
 SLUICE_DEVICE uint32_t offset_weights(uint32_t codes, uint32_t flipped) {
   return permute_bytes(0x0F0E0D0C, 0x18141210, codes) | permute_bytes(0x090A0B0C, 0x00040608, flipped);
-}
-
-// Two words of signed 16-bit integers with four unsigned bytes.
-SLUICE_DEVICE int32_t dot_four(uint32_t first, uint32_t second, uint32_t weights, int32_t sum) {
-  asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(first), "r"(weights));
-  asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(second), "r"(weights));
-  return sum;
-}
-
-// The picks that one block serves.
-template <int kPicks>
-struct PickGroup {
-  int picks[kPicks];
-  int count;
-};
-
-// The count is 0 if an earlier pick's block serves this one.
-template <int kPicks>
-SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, int pick, int expert) {
-  PickGroup<kPicks> group{{pick}, 1};
-  if constexpr (kPicks > 1) {
-    const int total = args.rows * args.picks_per_row;
-    int earlier = 0;
-    for (int index = lane_index(); index < pick; index += kWarpSize) earlier += __ldcg(args.picks + index) == expert;
-    if (__reduce_add_sync(kWholeWarp, earlier) % kPicks != 0) return {{}, 0};
-    for (int first = pick + 1; first < total && group.count < kPicks; first += kWarpSize) {
-      const int index = first + lane_index();
-      unsigned same = __ballot_sync(kWholeWarp, index < total && __ldcg(args.picks + index) == expert);
-#pragma unroll
-      for (int member = 1; member < kPicks; ++member) {
-        if (member != group.count || same == 0) continue;
-        group.picks[member] = first + __ffs(same) - 1;
-        same &= same - 1;
-        ++group.count;
-      }
-    }
-  }
-  return group;
 }
 
 // Steps 2 and 3 for one tile of each strip. `blocks` point at this lane's block of tile 0.
@@ -175,17 +138,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
   if (warp_index() >= group.count) return;
 
   // Steps 4 and 5, with a lane for each weight row.
-  float folded[kExpertAccumulators];
-#pragma unroll
-  for (int i = 0; i < kExpertAccumulators; ++i) folded[i] = accumulators[warp_index()][lane][i];
-#pragma unroll
-  for (int half = kExpertAccumulators / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < kExpertAccumulators / 2; ++i) {
-      if (i < half) folded[i] += folded[i + half];
-    }
-  }
-  const float sum = folded[0] * scale;
+  const float sum = fold_accumulators(accumulators[warp_index()][lane]) * scale;
   if constexpr (kGated) {
     constexpr unsigned kGateLanes = 0x00FF00FF;
     const float up = __shfl_down_sync(kWholeWarp, sum, kHalfStripRows);

@@ -2,7 +2,6 @@
 // cache.
 
 #include "ops/cuda/launch.cuh"
-#include "ops/cuda/matmul/matrix_bytes.cuh"
 #include "ops/cuda/ptx.cuh"
 
 namespace sluice::ops::cuda {
@@ -115,10 +114,9 @@ __device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row,
 
 // Nothing reads the staging slots between the last layer's down matmul and this one's, and the plan is several kernels
 // old. So the fetch starts while the device's own experts finish, although it writes.
-__global__ void __launch_bounds__(kCollectThreads) collect_kernel(MissReportArgs args) {
+__global__ void __launch_bounds__(kCollectThreads) collect_kernel(MissReportArgs args, size_t down_bytes) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
-  const size_t down_bytes = by_comparison::bytes(work.shape.down);
   for (int staging_slot = 0; staging_slot < kStagingSlots; ++staging_slot) {
     const Address from = __ldcg(addresses(plan.fetched()) + staging_slot);
     if (from == 0) break;
@@ -154,7 +152,7 @@ void receive_plan(const Context& context, const MissReportArgs& args) {
 }
 
 void collect_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, collect_kernel, {kCollectBlocks, kCollectThreads}, args);
+  launch(context, collect_kernel, {kCollectBlocks, kCollectThreads}, args, args.work.shape.down.bytes());
 }
 
 }  // namespace sluice::ops::cuda

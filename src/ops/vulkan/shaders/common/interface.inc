@@ -27,7 +27,7 @@ const int kFp8 = 4;
 const int kAffine3 = 5;
 const int kAffine4 = 6;
 const int kAffine8 = 7;
-const int kTrellis = 8;
+const int kTrellis = 8;  // ggml's types follow, in ops/ggml_layout.inc
 
 // CacheFormat
 const int kBf16Cache = 0;
@@ -72,6 +72,13 @@ struct GatherArguments {
   Address scales;
   Address biases;
   int group;
+};
+
+struct GgmlGatherArguments {
+  Strided outputs;
+  Address table;
+  Address indices;
+  Address codebooks;
 };
 
 struct AddNormArguments {
@@ -143,7 +150,7 @@ struct MatmulArguments {
   Strided inputs;
   Strided outputs;
   Activation activation;
-  Address input_exponents;  // for matrix_gemm
+  Address input_exponents;  // for matrix_gemm; or ggml's codebooks, since the push constants have no more room
   int rows;
   int batches;
   int strips;

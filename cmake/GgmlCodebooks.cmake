@@ -1,0 +1,32 @@
+# Writes generated/ggml_codebooks.inc, the codebooks of llama.cpp's IQ types, which no formula gives. Each row becomes a
+# word with a nibble for each weight: the place of its value among the type's few. src/ops/ggml_layout.inc has the order.
+set(ggml_common ${SLUICE_DEPS_DIR}/jinja/ggml/src/ggml-common.h)
+if(NOT EXISTS ${ggml_common})
+  message(FATAL_ERROR "${ggml_common} is missing. Run tools/setup/install test, or use ./run.")
+endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ggml_common})
+file(READ ${ggml_common} ggml_tables)
+
+# The arguments after the table's name are its values, as bytes in hexadecimal.
+function(append_codebook table)
+  string(REGEX MATCH " ${table},[^)]+\\)([^G]+)GGML_TABLE_END" found "${ggml_tables}")
+  string(REGEX REPLACE "([0-9a-f][0-9a-f])" "<\\1>" rows "${CMAKE_MATCH_1}")
+  set(place 0)
+  foreach(value IN LISTS ARGN)
+    string(REPLACE "<${value}>" ${place} rows "${rows}")
+    math(EXPR place "${place} + 1")
+  endforeach()
+  if(NOT found OR rows MATCHES "<")
+    message(FATAL_ERROR "${ggml_common} has no table ${table} of the values ${ARGN}")
+  endif()
+  set(ggml_codebooks "${ggml_codebooks}${rows}" PARENT_SCOPE)
+endfunction()
+
+set(ggml_codebooks "// From llama.cpp's ggml-common.h, under its MIT licence.")
+append_codebook(iq3s_grid 01 03 05 07 09 0b 0d 0f)
+append_codebook(iq3xxs_grid 04 0c 14 1c 24 2c 34 3e)
+append_codebook(iq2s_grid 08 19 2b)
+append_codebook(iq2xs_grid 08 19 2b)
+append_codebook(iq2xxs_grid 08 19 2b)
+append_codebook(iq1s_grid ff 00 01)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/layers/ops/generated/ggml_codebooks.inc CONTENT "${ggml_codebooks}")

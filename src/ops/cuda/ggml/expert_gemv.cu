@@ -1,0 +1,235 @@
+// The routed experts' GEMV in ggml's types, for decode. It follows the integer steps of ops/expert_mlp.h, and so gives
+// the CPU's bits. It divides its work as moe/integer_gemv.cu does: a thread block computes two strips for up to four
+// picks of one expert, and lane 4g + t of warp w holds accumulator 4w + t of its four weight rows.
+
+#include "ops/cuda/ggml/tile.cuh"
+#include "ops/cuda/moe/pick_group.cuh"
+
+namespace sluice::ops::cuda {
+namespace {
+
+constexpr int kWarps = ggml::kSuperblockTiles;
+constexpr int kStrips = 2;
+constexpr int kHelperThreads = 256;
+static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
+static_assert(kStrips * kHalfStripRows == ggml::kCellColumns, "a thread block makes one cell of the down GEMV's input");
+
+struct alignas(16) QuantizedCell {
+  int16_t integers[ggml::kCellColumns];
+  int32_t total;
+  float float_total;
+  float step;
+};
+
+struct Scratch {
+  Scratch(BumpAllocator& allocator, int rows, int picks_per_row, int hidden_width, int inner_width, int experts)
+      : input(allocator.take<QuantizedCell>(rows * hidden_width / ggml::kCellColumns)),
+        inner(allocator.take<QuantizedCell>(rows * picks_per_row * inner_width / ggml::kCellColumns)),
+        inner_values(allocator.take<Bf16>(rows * picks_per_row * inner_width)),
+        down_slots(allocator.take<const std::byte*>(experts)),
+        rest(allocator.take<std::byte>(1)) {}
+
+  QuantizedCell* input;
+  QuantizedCell* inner;
+  // These are for an expert whose other matrix is NVFP4.
+  Bf16* inner_values;
+  const std::byte** down_slots;
+  std::byte* rest;
+};
+
+// One of an expert's two matmuls.
+struct Stage {
+  MatrixShape shape;
+  size_t offset;  // within a slot
+  bool gated;
+  const QuantizedCell* inputs;
+  Bf16* out;
+  QuantizedCell* quantized_out;  // in its place, if that is null
+};
+
+// Step 1, called by the 16 `lanes` that hold a cell's values.
+SLUICE_DEVICE void store_quantized(Bf16 value, int column, unsigned lanes, QuantizedCell& cell) {
+  const BlockQuantizer quantizer = ggml_quantizer(__reduce_max_sync(lanes, value.bits & 0x7FFFU));
+  const int32_t integer = quantizer.integer(value);
+  const int32_t total = __reduce_add_sync(lanes, integer);
+  cell.integers[column] = static_cast<int16_t>(integer);
+  if (column != 0) return;
+  cell.total = total;
+  cell.float_total = static_cast<float>(total);
+  cell.step = 2 * quantizer.step();
+}
+
+__global__ void __launch_bounds__(kHelperThreads) quantize_kernel(const Bf16* values, int count, QuantizedCell* out) {
+  pdl_wait();
+  const int index = blockIdx.x * kHelperThreads + threadIdx.x;
+  if (index >= count) return;
+  store_quantized(values[index], index % ggml::kCellColumns, lane_index() < 16 ? 0x0000FFFF : 0xFFFF0000,
+                  out[index / ggml::kCellColumns]);
+}
+
+__global__ void __launch_bounds__(kHelperThreads)
+    find_down_matrices_kernel(const std::byte* const* slots, int experts, size_t offset, const std::byte** out) {
+  pdl_wait();
+  for (int expert = threadIdx.x; expert < experts; expert += kHelperThreads) {
+    const std::byte* slot = read_slot(slots, expert);
+    out[expert] = slot == nullptr ? nullptr : slot + offset;
+  }
+}
+
+// Steps 2 and 3 for one tile of each strip. `inputs` point at this lane's cell of tile 0.
+template <int kType, int kPicks>
+SLUICE_DEVICE void accumulate_tile(const GgmlTile<kType> (&tiles)[kStrips], int tile, const uint32_t* codebook,
+                                   const QuantizedCell* (&inputs)[kPicks], int count,
+                                   float (&sums)[kPicks][2 * kStrips]) {
+  constexpr int kBias = ggml::code_bias(kType);
+  constexpr bool kHasMinimum = ggml::has_minimum(kType);
+  GgmlCell weights[2 * kStrips];
+#pragma unroll
+  for (int row = 0; row < 2 * kStrips; ++row) weights[row] = tiles[row / 2].decode(lane_index(), row % 2, codebook);
+#pragma unroll
+  for (int member = 0; member < kPicks; ++member) {
+    if (member >= count) break;
+    const auto* cell = reinterpret_cast<const uint4*>(inputs[member] + tile * 4);
+    const uint4 low = cell[0];
+    const uint4 high = cell[1];
+    const uint4 rest = cell[2];
+    const float step = __uint_as_float(rest.z);
+#pragma unroll
+    for (int row = 0; row < 2 * kStrips; ++row) {
+      int32_t dot = dot_four(low.x, low.y, weights[row].quads[0], -kBias * static_cast<int32_t>(rest.x));
+      dot = dot_four(low.z, low.w, weights[row].quads[1], dot);
+      dot = dot_four(high.x, high.y, weights[row].quads[2], dot);
+      dot = dot_four(high.z, high.w, weights[row].quads[3], dot);
+      sums[member][row] += __int2float_rn(dot) * (weights[row].scale * step);
+      if (kHasMinimum) sums[member][row] -= __uint_as_float(rest.y) * (weights[row].minimum * step);
+    }
+  }
+}
+
+// The types of fewer than four bits need more loads in flight, and have the registers for them.
+template <int kType>
+constexpr bool kIsNarrow = kSuperblockBytes<kType> < kStripRows * kSuperblockColumns / 2;
+
+template <int kType, int kPicks>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 && kIsNarrow<kType> ? 6 : 4)
+    ggml_expert_kernel(ExpertMlpArgs args, Stage stage) {
+  __shared__ float accumulators[kPicks][kStrips * kStripRows][kExpertAccumulators + 1];
+  const int lane = lane_index();
+  // The picks and slots are at least two kernels old, so the weights can start to load before the PDL wait.
+  const int expert = __ldcg(args.picks + blockIdx.y);
+  const std::byte* slot = read_slot(args.slots, expert);
+  if (slot == nullptr) {
+    // If no block waited, the next kernel could start before the previous one has ended.
+    if (blockIdx.x == 0 && blockIdx.y == 0) pdl_wait();
+    return;
+  }
+  const Matrix matrix{stage.shape, slot + stage.offset};
+  const PickGroup<kPicks> group = find_group<kPicks>(args, blockIdx.y, expert);
+  if (group.count == 0) return;
+  const int first_strip = blockIdx.x * kStrips;
+  GgmlStream<kType, kStrips, kIsNarrow<kType> ? 3 : 2, kWarps> stream(matrix, first_strip, warp_index());
+  const float scale = ggml_output_scale<kType>(matrix, first_strip + lane / kStripRows, lane / kHalfStripRows % 2);
+  const uint32_t* codebook = share_codebook<kType>();
+
+  const QuantizedCell* inputs[kPicks];
+  int own_pick = 0;
+#pragma unroll
+  for (int member = 0; member < kPicks; ++member) {
+    const int input_row = stage.gated ? group.picks[member] / args.picks_per_row : group.picks[member];
+    inputs[member] = stage.inputs + input_row * (matrix.shape.columns / ggml::kCellColumns) + lane % 4;
+    if (member == warp_index()) own_pick = group.picks[member];
+  }
+  pdl_wait();
+
+  float sums[kPicks][2 * kStrips] = {};
+  stream.for_each(
+      [&](const auto& tiles, int tile) { accumulate_tile<kType>(tiles, tile, codebook, inputs, group.count, sums); });
+#pragma unroll
+  for (int member = 0; member < kPicks; ++member) {
+#pragma unroll
+    for (int row = 0; row < 2 * kStrips; ++row) {
+      accumulators[member][row * kHalfStripRows + lane / 4][warp_index() * 4 + lane % 4] = sums[member][row];
+    }
+  }
+  __syncthreads();
+  if (warp_index() >= group.count) return;
+
+  // Steps 4 and 5, with a lane for each weight row.
+  const float sum = fold_accumulators(accumulators[warp_index()][lane]) * scale;
+  if (!stage.gated) {
+    stage.out[own_pick * matrix.shape.rows + first_strip * kStripRows + lane] = to_bf16(sum);
+    return;
+  }
+  constexpr unsigned kGateLanes = 0x00FF00FF;
+  const float up = __shfl_down_sync(kWholeWarp, sum, kHalfStripRows);
+  if (((kGateLanes >> lane) & 1) == 0) return;
+  const Bf16 inner = to_bf16(args.swiglu(sum, up));
+  const int column = lane / kStripRows * kHalfStripRows + lane % kHalfStripRows;
+  const int cell = own_pick * gridDim.x + blockIdx.x;
+  if (stage.out != nullptr) {
+    stage.out[cell * ggml::kCellColumns + column] = inner;
+  } else {
+    store_quantized(inner, column, kGateLanes, stage.quantized_out[cell]);
+  }
+}
+
+void launch_stage(const Context& context, const ExpertMlpArgs& args, const Stage& stage) {
+  const dim3 blocks(stage.shape.strips() / kStrips, args.rows * args.picks_per_row);
+  ggml::with_type(stage.shape.format, [&](auto type) {
+    constexpr int kType = decltype(type)::value;
+    launch(context, args.rows == 1 ? ggml_expert_kernel<kType, 1> : ggml_expert_kernel<kType, kRowsPerExpertRead>,
+           {blocks, kWarps * kWarpSize}, args, stage);
+  });
+}
+
+void quantize(const Context& context, const Bf16* values, int count, QuantizedCell* out) {
+  launch(context, quantize_kernel, {dim3(ceil_div(count, kHelperThreads)), kHelperThreads}, values, count, out);
+}
+
+// One matmul alone, from bf16 values to bf16 values.
+void run_part(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch) {
+  const bool gated = args.part == ExpertPart::kGated;
+  const MatrixShape& shape = gated ? args.shape.gate_up : args.shape.down;
+  if (!is_ggml(shape.format)) {
+    Context rest = context;
+    rest.scratch = scratch.rest;
+    return expert_gemv(rest, args);
+  }
+  QuantizedCell* inputs = gated ? scratch.input : scratch.inner;
+  quantize(context, args.input, args.rows * (gated ? 1 : args.picks_per_row) * shape.columns, inputs);
+  launch_stage(context, args, {shape, 0, gated, inputs, args.out, nullptr});
+}
+
+}  // namespace
+
+size_t ggml_expert_gemv_scratch(const OpLimits& limits) {
+  return expert_gemv_scratch(limits) + bytes_taken_by<Scratch>(limits.decode_rows, limits.picks_per_row,
+                                                               limits.hidden_width, limits.expert_width,
+                                                               kMaxExperts + 1);
+}
+
+void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args) {
+  const ExpertShape& shape = args.shape;
+  BumpAllocator allocator(context.scratch);
+  const Scratch scratch(allocator, args.rows, args.picks_per_row, shape.hidden_width(), shape.inner_width(),
+                        args.experts);
+  if (args.part != ExpertPart::kWhole) return run_part(context, args, scratch);
+  if (is_ggml(shape.gate_up.format) && is_ggml(shape.down.format)) {
+    quantize(context, args.input, args.rows * shape.hidden_width(), scratch.input);
+    launch_stage(context, args, {shape.gate_up, 0, true, scratch.input, nullptr, scratch.inner});
+    return launch_stage(context, args, {shape.down, shape.down_offset(), false, scratch.inner, args.out, nullptr});
+  }
+  launch(context, find_down_matrices_kernel, {1, kHelperThreads}, args.slots, args.experts, shape.down_offset(),
+         scratch.down_slots);
+  ExpertMlpArgs gated = args;
+  gated.part = ExpertPart::kGated;
+  gated.out = scratch.inner_values;
+  run_part(context, gated, scratch);
+  ExpertMlpArgs down = args;
+  down.part = ExpertPart::kDown;
+  down.input = scratch.inner_values;
+  down.slots = scratch.down_slots;
+  run_part(context, down, scratch);
+}
+
+}  // namespace sluice::ops::cuda

@@ -1,0 +1,17 @@
+#pragma once
+
+// The operations on weights in ggml's types.
+
+#include "ops/cuda/kernels.h"
+
+namespace sluice::ops::cuda {
+
+void ggml_gather(const Context& context, const GatherArgs& args);
+void ggml_gemv(const Context& context, const LinearArgs& args, bool beside);
+Gemm ggml_gemm;
+
+// Decode rows of experts that have such a matrix. Their other matrix may be NVFP4.
+void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args);
+size_t ggml_expert_gemv_scratch(const OpLimits& limits);
+
+}  // namespace sluice::ops::cuda

@@ -1,0 +1,63 @@
+#pragma once
+
+// What the experts' two integer GEMVs share.
+
+#include "ops/cuda/launch.cuh"
+#include "ops/cuda/ptx.cuh"
+
+namespace sluice::ops::cuda {
+
+// Two words of signed 16-bit integers with four unsigned bytes.
+SLUICE_DEVICE int32_t dot_four(uint32_t first, uint32_t second, uint32_t weights, int32_t sum) {
+  asm("dp2a.lo.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(first), "r"(weights));
+  asm("dp2a.hi.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(second), "r"(weights));
+  return sum;
+}
+
+// The picks that one block serves.
+template <int kPicks>
+struct PickGroup {
+  int picks[kPicks];
+  int count;
+};
+
+// The count is 0 if an earlier pick's block serves this one.
+template <int kPicks>
+SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, int pick, int expert) {
+  PickGroup<kPicks> group{{pick}, 1};
+  if constexpr (kPicks > 1) {
+    const int total = args.rows * args.picks_per_row;
+    int earlier = 0;
+    for (int index = lane_index(); index < pick; index += kWarpSize) earlier += __ldcg(args.picks + index) == expert;
+    if (__reduce_add_sync(kWholeWarp, earlier) % kPicks != 0) return {{}, 0};
+    for (int first = pick + 1; first < total && group.count < kPicks; first += kWarpSize) {
+      const int index = first + lane_index();
+      unsigned same = __ballot_sync(kWholeWarp, index < total && __ldcg(args.picks + index) == expert);
+#pragma unroll
+      for (int member = 1; member < kPicks; ++member) {
+        if (member != group.count || same == 0) continue;
+        group.picks[member] = first + __ffs(same) - 1;
+        same &= same - 1;
+        ++group.count;
+      }
+    }
+  }
+  return group;
+}
+
+// Step 4 of ops/expert_mlp.h.
+SLUICE_DEVICE float fold_accumulators(const float* accumulators) {
+  float folded[kExpertAccumulators];
+#pragma unroll
+  for (int i = 0; i < kExpertAccumulators; ++i) folded[i] = accumulators[i];
+#pragma unroll
+  for (int half = kExpertAccumulators / 2; half > 0; half /= 2) {
+#pragma unroll
+    for (int i = 0; i < kExpertAccumulators / 2; ++i) {
+      if (i < half) folded[i] += folded[i + half];
+    }
+  }
+  return folded[0];
+}
+
+}  // namespace sluice::ops::cuda
