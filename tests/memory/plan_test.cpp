@@ -108,6 +108,28 @@ TEST(Plan, ALargeHostKeepsACopyOfEveryExpert) {
   EXPECT_GE(tiers_of(plan).fewest_device_slots, tiers_of(plan).device_slots / 2 - 1);
 }
 
+// 54 layers' experts are two thirds of the size of the other three's.
+TEST(Plan, HostSlotsHaveTheSizesOfTheirExperts) {
+  MemoryRequirements required = release(24, 170);
+  required.dense_bytes = 8 * kGiB;
+  EXPECT_TRUE(uses_disk(required, plan_memory(required)));
+  required.expert_sizes = {{required.slot_bytes * 2 / 3, 54 * 128}, {required.slot_bytes, 3 * 128}};
+  required.expert_bytes = (36 + 3) * 128 * required.slot_bytes;
+  EXPECT_EQ(required.host_slot_bytes(required.experts), required.expert_bytes);
+  const MemoryPlan plan = plan_memory(required);
+  EXPECT_FALSE(uses_disk(required, plan));
+  EXPECT_LE(memory_uses(required, plan).back().expert_bytes, required.expert_bytes);
+
+  for (int slots = fewest_host_slots(required.experts, 128); slots <= required.experts; ++slots) {
+    int total = 0;
+    for (const SizeCount& size : host_slots_by_size(required.expert_sizes, 128, slots)) {
+      ASSERT_GE(size.count, fewest_host_slots(required.experts, 128)) << slots;
+      total += size.count;
+    }
+    ASSERT_EQ(total, slots);
+  }
+}
+
 TEST(Plan, UnifiedMemoryIsCountedOnce) {
   EXPECT_FALSE(uses_disk(release(130, 130), plan_memory(release(130, 130))));
   const MemoryRequirements required = unified(release(0, 0), 130);

@@ -21,6 +21,8 @@ constexpr auto kConversions = std::to_array<Conversion>({
     {"BobClawblaw/MiniMax-M3.1-Flash-MLX-mix34", "synthetic:full:mix34"},
     {"BobClawblaw/MiniMax-M3.1-Flash-MLX-mix256k", "synthetic:full:mix256k"},
     {"Mia-AiLab/MiniMax-M3.1-Flash-EXL3-EAQ-v1-3.06-bpw", "synthetic:full:exl3"},
+    {"unsloth/MiniMax-M3.1-Flash-GGUF:UD-Q2_K_XL", "synthetic:full:ud-q2_k_xl"},
+    {"peasantsmith/MiniMax-M3.1-Flash-Maya-GGUF:Maya-XS", "synthetic:full:maya-xs"},
 });
 // M3's own checkpoints are far larger than that.
 constexpr Conversion kNvfp4Conversion{"nvidia/MiniMax-M3-NVFP4", "synthetic:full:modelopt"};

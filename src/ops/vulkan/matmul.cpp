@@ -118,7 +118,7 @@ class Multiplier {
   void multiply_tiles(const LinearArgs& args, shader::MatrixSource source) {
     const MatrixShape& shape = args.weights.shape;
     const int format = shader_format(shape.format);
-    Kernel kernel{"gemm", {format}};
+    Kernel kernel{is_ggml(shape.format) ? "ggml_gemm" : "gemm", {format}};
     int batch_rows = shader::kGemmRows;
     int strips = shader::kGemmStrips;
     if (args.kind == RowKind::kDecode) {

@@ -10,12 +10,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from conftest import ROOT, ServerExitedError
-from gguf_files import TYPES, Gguf, convert, drafter_as_gguf, gguf, random_blocks
+from gguf_files import TYPES, Gguf, convert, drafter_as_gguf, gguf, pack_nvfp4, random_blocks
 from media_client import asking, image_part, saved
-from reference.weights import weight_map
+from reference.weights import read_modules
 from test_against_transformers import assert_scores_as_transformers_does, reference_runs, scored_reply
 from test_drafts import ACCEPTED, VERIFIED
 from test_tower import IMAGE, SAMPLING, SCORING, parts_that_differ
@@ -39,7 +39,12 @@ def prepare_for_the_converter(folder):
 
 @pytest.fixture(scope="module")
 def source(synth):
-    return prepare_for_the_converter(synth(*SHAPE, "--format", "bf16"))
+    """The converter can name the projector's second matrix only in a tower of three layers or more."""
+    path = synth(*SHAPE, "--format", "bf16") / "config.json"
+    config = json.loads(path.read_text())
+    config["vision_config"]["num_hidden_layers"] = 3
+    path.write_text(json.dumps(config))
+    return prepare_for_the_converter(synth("--config", path, "--format", "bf16"))
 
 
 @pytest.fixture(scope="module")
@@ -141,24 +146,22 @@ def test_a_copy_in_every_type_matches_transformers_on_one_rank_and_on_two(source
             assert_scores_as_transformers_does(server, PROMPT, runs)
 
 
-def test_the_converters_nvfp4_gives_the_bits_of_its_source(synth, serve, tmp_path):
-    folder = prepare_for_the_converter(synth(*SHAPE, "--format", "bf16"))
-    quantised = synth(*SHAPE, "--format", "modelopt")
-    tensors = {}
-    for place, wanted in ((folder, False), (quantised, True)):
-        for shard in set(weight_map(place).values()):
-            tensors |= {name: one for name, one in load_file(place / shard).items() if (".experts." in name) == wanted}
-    (shard,) = set(weight_map(folder).values())
-    save_file(tensors, folder / "new")
-    (folder / "new").replace(folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
-    (folder / "config.json").write_text(json.dumps(config))
-    convert(folder, tmp_path / "m3.gguf", "--outtype", "bf16")
-    assert Gguf.read(tmp_path / "m3.gguf").tensors["blk.1.ffn_down_exps.weight"][1] == "NVFP4"
+def test_nvfp4_experts_give_the_bits_of_their_source(source, model, synth, serve, tmp_path):
+    """The pinned converter does not know MiniMax's names for such experts, so only its packing is used."""
+    experts = read_modules(synth(*SHAPE, "--format", "modelopt"))
+    modules = read_modules(source) | {name: parts for name, parts in experts.items() if ".experts." in name}
+    folder = shutil.copytree(source, tmp_path / "source", ignore=shutil.ignore_patterns("model*"))
+    tensors = {f"{name}.{leaf}": part for name, parts in modules.items() for leaf, part in parts.items()}
+    save_file(tensors, folder / "model.safetensors")
+    for layer, (leaf, name) in itertools.product((1, 2), {"w1": "gate", "w2": "down", "w3": "up"}.items()):
+        stack = [experts[f"language_model.model.layers.{layer}.block_sparse_moe.experts.{e}.{leaf}"] for e in range(5)]
+        blocks = [pack_nvfp4(parts["weight"], parts["weight_scale"]) for parts in stack]
+        model.tensors[f"blk.{layer}.ffn_{name}_exps.weight"] = (np.stack(blocks), "NVFP4")
+        scales = np.array([parts["weight_scale_2"].item() for parts in stack], np.float32)
+        for suffix in ("scale", "input_scale"):
+            model.tensors[f"blk.{layer}.ffn_{name}_exps.{suffix}"] = (scales, "F32")
     replies = []
-    for path in (tmp_path / "m3.gguf", folder):
+    for path in (model.write(tmp_path / "m3.gguf"), folder):
         with serve(path, *FLAGS) as server:
             replies.append([list(part) for part in scored_reply(server, PROMPT, 16)])
     assert replies[0] == replies[1]

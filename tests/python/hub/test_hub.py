@@ -364,7 +364,7 @@ def test_a_quantisation_fetches_that_set_of_gguf_files_alone(hub, run, pull, syn
     wanted["mmproj-BF16.gguf"] = b"the exact tower"
     others = {"M3-Q8_0.gguf": b"not this", "UD-Q8_0/M3-UD-Q8_0.gguf": b"nor this", "mmproj-F16.gguf": b"rounded"}
     hub.publish(wanted | others)
-    assert "with one of Q8_0, UD-IQ1_M, UD-Q8_0" in run("pull", REPOSITORY, status=1).stderr
+    assert "with one of UD-IQ1_M, Q8_0, UD-Q8_0" in run("pull", REPOSITORY, status=1).stderr
     assert "sluice pull" in run("plan", REPOSITORY + ":UD-IQ1_M", status=1).stderr
     with serve(REPOSITORY + ":iq1_m", "--device", "cpu", "--max-model-len", 256) as server:
         assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 1})["model"] == REPOSITORY + ":UD-IQ1_M"

@@ -40,9 +40,16 @@ def convert(folder, out, *flags, own_tokenizer=True):
     name = (lambda *_: "minimax-m2") if own_tokenizer else text_model.get_vocab_base_pre
     with (
         mock.patch.object(sys, "argv", ["convert", str(folder), "--outfile", str(out), *flags]),
+        # transformers' config class respells the keys that the converter wants, so it must read the file itself.
+        mock.patch("conversion.base.AutoConfig", None),
         mock.patch.object(text_model, "get_vocab_base_pre", name),
     ):
         converter.main()
+
+
+def pack_nvfp4(codes, scales):
+    gguf()
+    return importlib.import_module("conversion.base").ModelBase._nvfp4_pack(codes, scales)[0]
 
 
 def random_blocks(type_name, shape, scales, generator):

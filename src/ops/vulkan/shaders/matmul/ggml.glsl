@@ -9,8 +9,6 @@
 uint codebook_row(Address book, uint row) { return load_word(book, int(row)); }
 #include "ggml_cell.inc"
 
-const bool kIsGgml = kFormat >= kQ80;
-
 // Each weight is codes * scale - minimum, and the product does not round.
 struct GgmlCell {
   vec4 codes[4];

@@ -4,6 +4,7 @@
 // it does the steps that are written there.
 
 #define ARGUMENTS MatmulArguments
+#define GGML_WEIGHTS
 #include "common/prelude.glsl"
 #include "matmul/batches.glsl"
 #include "matmul/weights.glsl"

@@ -2,9 +2,11 @@
 
 layout(constant_id = 0) const int kFormat = kBf16Weights;
 
+// Only a shader that is compiled with this takes ggml's types, since a driver is slow to find their code unused.
+#ifdef GGML_WEIGHTS
 #include "matmul/ggml.glsl"
-
 Address ggml_codebooks() { return args.input_exponents; }
+#endif
 
 const bool kIsAffine = kFormat == kAffine3 || kFormat == kAffine4 || kFormat == kAffine8;
 
@@ -20,9 +22,11 @@ int tile_bytes() {
 
 int tiles_per_strip() { return args.inputs.width / 64; }
 
-// In ggml's types, it is the address of the superblock plus the tile's place in that.
 Address tile_at(Address matrix, int strip, int tile) {
-  if (kIsGgml) return advance(row_of(matrix, (strip * tiles_per_strip() + tile) / 4, superblock_bytes()), tile % 4);
+#ifdef GGML_WEIGHTS
+  // The address of the superblock, plus the tile's place in that.
+  return advance(row_of(matrix, (strip * tiles_per_strip() + tile) / 4, superblock_bytes()), tile % 4);
+#endif
   return row_of(matrix, strip * tiles_per_strip() + tile, tile_bytes());
 }
 
@@ -81,14 +85,14 @@ vec4 load_trellis_values(Address tile, int lane, int value) {
 // `lane` is 4g + t, and `part` is the strip's half.
 WeightBlock load_weights(Address tile, int lane, int part) {
   WeightBlock block;
-  if (kIsGgml) {
-    const GgmlCell cell = load_ggml_cell(tile & ~3ul, 64 * int(tile & 3ul) + 2 * lane + part, ggml_codebooks());
-    [[unroll]] for (int i = 0; i < 4; ++i)
-      block.codes[i] = ggml_weights(cell, i);
-    block.scale = 1.0;
-    block.bias = 0.0;
-    return block;
-  }
+#ifdef GGML_WEIGHTS
+  const GgmlCell cell = load_ggml_cell(tile & ~3ul, 64 * int(tile & 3ul) + 2 * lane + part, ggml_codebooks());
+  [[unroll]] for (int i = 0; i < 4; ++i)
+    block.codes[i] = ggml_weights(cell, i);
+  block.scale = 1.0;
+  block.bias = 0.0;
+  return block;
+#endif
   if (kFormat == kBf16Weights) {
     [[unroll]] for (int i = 0; i < 2; ++i) {
       const uvec4 chunk = load_chunk(tile, 64 * part + 32 * i + lane);
@@ -131,7 +135,7 @@ vec4 from_inputs(uvec2 four) { return kFormat == kTrellis ? from_halves(four) : 
 // `sums` are of rows g and g + 8 of the strip, for one output row.
 void write_outputs(Address matrix, int strip, int g, int row, vec2 sums) {
   uvec2 bits = floatBitsToUint(sums);
-  if (kFormat == kNvfp4 || kFormat == kFp8 || kIsGgml) {
+  if (kFormat == kNvfp4 || kFormat == kFp8 || kFormat > kTrellis) {
     const Address scales = tile_at(matrix, args.strips, 0);
     [[unroll]] for (int part = 0; part < 2; ++part) {
       const int index = kFormat != kFp8 ? 2 * strip + part : 16 * strip + 8 * part + g;
