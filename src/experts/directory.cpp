@@ -29,21 +29,26 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
     : layout_(layout),
       uses_disk_(memory::host_slots_lacking(layout.count(), layout.experts, tiers) > 0),
       device_slots_(tiers.device_slots),
+      usual_slot_bytes_(tiers.usual_slot_bytes),
+      wide_slots_(tiers.usual_slot_bytes > 0 ? layout.experts : 0),
       places_(layout.id_count()),
       heat_(layout.id_count(), kLeastHeat),
       candidates_(layout.layers.size()) {
   const int all = layout.count();
   if (tiers.host_slots < memory::fewest_host_slots(all, layout.experts) || tiers.host_slots > all ||
+      (wide_slots_ > 0 && tiers.host_slots < memory::fewest_sized_host_slots(layout.sizes(), layout.experts)) ||
       tiers.device_slots > all || tiers.fewest_device_slots > tiers.device_slots ||
       (tiers.device_slots > 0 && tiers.fewest_device_slots < std::min(layout.experts, memory::kMovingExperts))) {
     fail("{} to {} device slots and {} host slots cannot serve {} experts, {} to a layer", tiers.fewest_device_slots,
          tiers.device_slots, tiers.host_slots, all, layout.experts);
   }
-  const int device_only = std::min(all - tiers.host_slots, std::max(tiers.device_slots - memory::kMovingExperts, 0));
+  const int device_only =
+      std::min(all - tiers.host_slots,
+               std::max(tiers.device_slots - (wide_slots_ > 0 ? wide_slots_ : memory::kMovingExperts), 0));
   std::vector<memory::SizeCount> free_host =
       memory::host_slots_by_size(layout.sizes(), layout.experts, tiers.host_slots);
-  sizes_ = static_cast<int>(free_host.size());
-  std::vector<int> unplaced(sizes_);
+  for (const memory::SizeCount& size : free_host) bytes_of_size_.push_back(size.bytes);
+  std::vector<int> unplaced(free_host.size());
   for (const ops::ExpertShape& shape : layout.layers) {
     const auto own = std::ranges::find(free_host, shape.bytes(), &memory::SizeCount::bytes);
     size_of_layer_.push_back(own == free_host.end() ? 0 : static_cast<int>(own - free_host.begin()));
@@ -55,7 +60,7 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
       ExpertPlace& place = places_[layout.id(layer, expert)];
       memory::SizeCount& slots = free_host[size_of_layer_[layer]];
       if (unplaced[size_of_layer_[layer]]-- > slots.count && on_device < device_only) {
-        place.device = on_device++;
+        place.device = wide_slots_ + on_device++;
       } else if (slots.count > 0) {
         --slots.count;
         place.host = static_cast<int>(host_slot_bytes_.size());
@@ -65,7 +70,24 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
       }
     }
   }
-  for (int slot = device_only; slot < tiers.device_slots; ++slot) free_device_.insert(slot);
+  for (int slot = 0; slot < tiers.device_slots; ++slot) {
+    if (slot < wide_slots_ || slot >= wide_slots_ + device_only) free_device_.insert(slot);
+  }
+}
+
+bool Directory::is_wide(ExpertId expert) const {
+  return wide_slots_ > 0 && bytes_of_size_[size_of_layer_[layout_.layer_of(expert)]] > usual_slot_bytes_;
+}
+
+bool Directory::may_hold(int slot, ExpertId expert) const {
+  return slot < wide_slots_ ? places_[expert].on_host() || uses_disk_ : !is_wide(expert);
+}
+
+int Directory::take_free_slot(ExpertId expert) {
+  for (const auto slot : {free_device_.lower_bound(wide_slots_), free_device_.begin()}) {
+    if (slot != free_device_.end() && may_hold(*slot, expert)) return free_device_.extract(slot).value();
+  }
+  return kNoSlot;
 }
 
 ExpertPlace& Directory::operator[](ExpertId expert) {
@@ -134,7 +156,8 @@ const Directory::Candidates& Directory::candidates_in(int layer) {
     if (place.moving) continue;
     if (place.on_host() && !place.on_device()) consider(kHottestAbsent);
     if (place.on_host() && evictable(place)) consider(kColdestClean);
-    if (place.on_device() && droppable(place)) consider(kHottestClean);
+    if (place.on_host() && evictable(place) && place.device < wide_slots_) consider(kColdestInWideSlot);
+    if (place.device >= wide_slots_ && droppable(place) && !is_wide(expert)) consider(kHottestClean);
     if (place.on_device() && !place.on_host()) consider(kColdestWithoutCopy);
   }
   return found;
@@ -151,11 +174,12 @@ std::optional<ExpertId> Directory::find(Candidate kind, int end_layer, std::opti
 
 // Takes a free slot, or else evicts by rank and then by heat. Clean experts go first.
 template <typename Rank>
-int Directory::take_device_slot(const Rank& rank, int worst_rank) {
-  if (!free_device_.empty()) return take_free_slot();
+int Directory::take_device_slot(ExpertId taker, const Rank& rank, int worst_rank) {
+  if (const int slot = take_free_slot(taker); slot != kNoSlot) return slot;
   const std::optional<ExpertId> victim = least(
       [&](const ExpertPlace& place) {
-        return evictable(place) && place.device < device_slots_ && (place.on_host() || uses_disk_);
+        return evictable(place) && place.device < device_slots_ && (place.on_host() || uses_disk_) &&
+               may_hold(place.device, taker);
       },
       [&](ExpertId expert) {
         const int own_rank = rank(expert);
@@ -179,16 +203,25 @@ void Directory::finish(const Move& move) {
 std::optional<Move> Directory::promote() {
   const std::optional<ExpertId> hottest = find(kHottestAbsent);
   if (!hottest) return std::nullopt;
-  if (!free_device_.empty()) return begin(Move::Kind::kUpload, *hottest, take_free_slot());
-  const std::optional<ExpertId> coldest = find(kColdestClean);
-  if (!coldest || heat_[*hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
-  Move move = begin(Move::Kind::kUpload, *hottest, std::exchange((*this)[*coldest].device, kNoSlot));
-  move.urgent = heat_[*hottest] >= heat_[*coldest] + kUrgentGain;
+  std::optional<Move> move = promote(*hottest);
+  // A wide expert may find no slot where a colder one of another size would.
+  for (int size = 0; !move && is_wide(*hottest) && size < std::ssize(bytes_of_size_); ++size) {
+    if (const std::optional<ExpertId> other = find(kHottestAbsent, INT_MAX, size)) move = promote(*other);
+  }
+  return move;
+}
+
+std::optional<Move> Directory::promote(ExpertId hottest) {
+  if (const int slot = take_free_slot(hottest); slot != kNoSlot) return begin(Move::Kind::kUpload, hottest, slot);
+  const std::optional<ExpertId> coldest = find(is_wide(hottest) ? kColdestInWideSlot : kColdestClean);
+  if (!coldest || heat_[hottest] < heat_[*coldest] + kLeastGain) return std::nullopt;
+  Move move = begin(Move::Kind::kUpload, hottest, std::exchange((*this)[*coldest].device, kNoSlot));
+  move.urgent = heat_[hottest] >= heat_[*coldest] + kUrgentGain;
   return move;
 }
 
 std::optional<Move> Directory::write_back(int end_layer, bool only_urgent) {
-  for (int size = 0; size < sizes_; ++size) {
+  for (int size = 0; size < std::ssize(bytes_of_size_); ++size) {
     const std::optional<ExpertId> coldest = find(kColdestWithoutCopy, end_layer, size);
     const std::optional<ExpertId> hottest = find(kHottestClean, end_layer, size);
     if (!coldest || !hottest || heat_[*hottest] < heat_[*coldest] + (only_urgent ? kUrgentGain : kLeastGain)) continue;
@@ -205,14 +238,14 @@ std::optional<Move> Directory::stage(ExpertId expert, int layer, bool guess) {
     if (own_layer < layer) return 0;
     return own_layer > horizon ? 1 : 2;
   };
-  const int slot = take_device_slot(rank, guess ? 1 : 2);
+  const int slot = take_device_slot(expert, rank, guess ? 1 : 2);
   if (slot == kNoSlot) return std::nullopt;
   return begin(Move::Kind::kUpload, expert, slot);
 }
 
 std::optional<Move> Directory::stage_behind(ExpertId expert, int end_layer) {
-  if (!free_device_.empty()) return begin(Move::Kind::kUpload, expert, take_free_slot());
-  const std::optional<ExpertId> coldest = find(kColdestClean, end_layer);
+  if (const int slot = take_free_slot(expert); slot != kNoSlot) return begin(Move::Kind::kUpload, expert, slot);
+  const std::optional<ExpertId> coldest = find(is_wide(expert) ? kColdestInWideSlot : kColdestClean, end_layer);
   if (!coldest) return std::nullopt;
   return begin(Move::Kind::kUpload, expert, std::exchange((*this)[*coldest].device, kNoSlot));
 }
@@ -222,9 +255,8 @@ Move Directory::read(ExpertId expert) {
   const auto clean =
       std::ranges::count_if(places_, [](const auto& place) { return place.on_device() && place.on_host(); });
   const int size = size_of_layer_[layout_.layer_of(expert)];
-  const uint64_t bytes = layout_.layers[layout_.layer_of(expert)].bytes();
   const auto frees_a_slot = [&](const ExpertPlace& place) {
-    return droppable(place) && (sizes_ == 1 || host_slot_bytes_[place.host] == bytes);
+    return droppable(place) && host_slot_bytes_[place.host] == bytes_of_size_[size];
   };
   std::optional<ExpertId> victim = clean > memory::kMovingExperts ? find(kHottestClean, INT_MAX, size) : std::nullopt;
   if (!victim)
@@ -243,7 +275,7 @@ std::vector<Move> Directory::limit_device_slots(int count) {
     ExpertPlace& place = (*this)[expert];
     if (place.device < count) continue;
     // With the disk in use there may be more to move than slots to move to.
-    const int slot = place.on_host() ? kNoSlot : take_device_slot([](ExpertId) { return 0; }, 0);
+    const int slot = place.on_host() ? kNoSlot : take_device_slot(expert, [](ExpertId) { return 0; }, 0);
     if (slot == kNoSlot) {
       place.device = kNoSlot;
     } else {

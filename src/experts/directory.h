@@ -6,6 +6,9 @@
 // disk. Where host memory is short there are few of those, and two kinds of move keep them the right ones: a promotion
 // replaces the coldest clean expert with the hottest absent one, and a write-back gives the host slot of the hottest
 // clean expert to the coldest that has none. Together they make a swap, during which both experts stay usable.
+//
+// Where a few layers' experts are wider than the rest (memory/expert_tiers.h), only the first device slots fit them.
+// The experts in those slots keep their host copies, so that a prefill can always clear them for such a layer.
 
 #include <array>
 #include <climits>
@@ -82,7 +85,14 @@ class Directory {
   std::span<const uint64_t> host_slot_bytes() const { return host_slot_bytes_; }
 
  private:
-  enum Candidate { kHottestAbsent, kColdestClean, kHottestClean, kColdestWithoutCopy, kCandidateKinds };
+  enum Candidate {
+    kHottestAbsent,
+    kColdestClean,
+    kHottestClean,
+    kColdestWithoutCopy,
+    kColdestInWideSlot,
+    kCandidateKinds
+  };
   using Candidates = std::array<std::optional<ExpertId>, kCandidateKinds>;
 
   template <typename Eligible, typename Key>
@@ -90,17 +100,22 @@ class Directory {
   void offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const;
   const Candidates& candidates_in(int layer);
   std::optional<ExpertId> find(Candidate kind, int end_layer = INT_MAX, std::optional<int> size = {});
-  int take_free_slot() { return free_device_.extract(free_device_.begin()).value(); }
+  bool is_wide(ExpertId expert) const;
+  bool may_hold(int slot, ExpertId expert) const;
+  int take_free_slot(ExpertId expert);  // or gives kNoSlot
+  std::optional<Move> promote(ExpertId hottest);
   template <typename Rank>
-  int take_device_slot(const Rank& rank, int worst_rank);
+  int take_device_slot(ExpertId taker, const Rank& rank, int worst_rank);
   Move begin(Move::Kind kind, ExpertId expert, int slot);
 
   const ExpertLayout& layout_;
   bool uses_disk_;
   int device_slots_;
+  uint64_t usual_slot_bytes_;
+  int wide_slots_;  // 0 if every device slot has one size
   // A host slot passes only between experts of one size. Sizes are numbered from 0.
-  int sizes_ = 0;
   std::vector<int> size_of_layer_;
+  std::vector<uint64_t> bytes_of_size_;
   std::vector<uint64_t> host_slot_bytes_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;

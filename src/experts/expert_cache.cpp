@@ -20,7 +20,7 @@ ExpertCache::ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers,
     : layout(std::move(experts)),
       directory(layout, tiers),
       slot_bytes_(layout.slot_bytes()),
-      most_device_slots_(tiers.device_slots),
+      tiers_(tiers),
       most_prefill_reads_(std::min(1 + tiers.host_slots - memory::fewest_host_slots(layout.count(), layout.experts),
                                    kMostPrefillReads)),
       arena_(arena),
@@ -32,7 +32,8 @@ ExpertCache::ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers,
 }
 
 int ExpertCache::device_slots_beside(uint64_t lent_bytes) const {
-  return static_cast<int>(std::min<uint64_t>((arena_->size() - lent_bytes) / slot_bytes_, most_device_slots_));
+  const uint64_t slots = tiers_.device_slots_in(arena_->size() - lent_bytes, layout.experts, slot_bytes_);
+  return static_cast<int>(std::min<uint64_t>(slots, tiers_.device_slots));
 }
 
 std::vector<ExpertRead> ExpertCache::first_reads() const {

@@ -22,7 +22,9 @@ class ExpertCache {
   ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers, const device::DeviceInfo& device,
               const device::Arena* arena, ExpertReader reader);
 
-  std::byte* device_slot(int slot) const { return arena_->at(arena_->size() - (slot + 1) * slot_bytes_); }
+  std::byte* device_slot(int slot) const {
+    return arena_->at(arena_->size() - tiers_.device_bytes(slot + 1, layout.experts, slot_bytes_));
+  }
   std::byte* host_slot(int slot) const { return host_.at(host_offsets_[slot]); }
   device::Arena& host_memory() { return host_; }
   int device_slots_beside(uint64_t lent_bytes) const;
@@ -58,7 +60,7 @@ class ExpertCache {
 
  private:
   uint64_t slot_bytes_;
-  int most_device_slots_;
+  memory::ExpertTiers tiers_;
   int most_prefill_reads_;
   const device::Arena* arena_;
   device::Arena host_;

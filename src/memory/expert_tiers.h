@@ -8,11 +8,23 @@
 namespace sluice::memory {
 
 // How many experts each memory holds, for a model whose experts do not all stay on its device.
-// A device slot fits the largest, and host_slots_by_size() says what the host's fit.
 struct ExpertTiers {
   int device_slots = 0;         // while no page is in use; 0 on the CPU, which reads the host's slots
   int fewest_device_slots = 0;  // while every page is
-  int host_slots = 0;
+  int host_slots = 0;           // host_slots_by_size() says what they fit
+  // If it is not 0, only the first layer's worth of device slots fit the largest expert, and the others have this size.
+  // It needs fewest_sized_host_slots().
+  uint64_t usual_slot_bytes = 0;
+
+  // Of the first `slots` device slots, and the reverse.
+  constexpr uint64_t device_bytes(int slots, int layer_experts, uint64_t largest) const {
+    const int wide = usual_slot_bytes == 0 ? slots : std::min(slots, layer_experts);
+    return wide * largest + (slots - wide) * usual_slot_bytes;
+  }
+  constexpr uint64_t device_slots_in(uint64_t bytes, int layer_experts, uint64_t largest) const {
+    if (usual_slot_bytes == 0 || bytes < layer_experts * largest) return bytes / largest;
+    return layer_experts + (bytes - layer_experts * largest) / usual_slot_bytes;
+  }
 };
 
 // A prefill batch of several chunks needs a whole layer's experts on the device at once, so that many slots must be
@@ -39,9 +51,13 @@ struct SizeCount {
   int count = 0;
 };
 
-// Where layers differ in their experts' size, a host slot has one of those sizes, and holds only such experts. Each
-// size gets enough slots for a step's and a prefill's reads, and a share of the rest. With too few for that, the result
-// is one entry, of slots that fit any expert.
+// The least size that all but an eighth of the experts fit. Those that do not are called wide.
+uint64_t usual_expert_bytes(std::span<const SizeCount> experts);
+
+// Where layers differ in their experts' size, a host slot has one of those sizes, and holds only such experts. Every
+// wide expert has a slot. Each other size has enough for a step's and a prefill's reads, and a share of the rest. With
+// too few slots for that, the result is one entry, of slots that fit any expert.
 std::vector<SizeCount> host_slots_by_size(std::span<const SizeCount> experts, int layer_experts, int host_slots);
+int fewest_sized_host_slots(std::span<const SizeCount> experts, int layer_experts);
 
 }  // namespace sluice::memory

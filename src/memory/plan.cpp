@@ -118,6 +118,18 @@ class Planner {
     return slots;
   }
 
+  // With the size of the device's usual slots, if some experts are wider and the host has room for all of those.
+  ExpertTiers sized_tiers() const {
+    const uint64_t usual = usual_expert_bytes(required_.expert_sizes);
+    const bool pays = usual < required_.slot_bytes && most_host_slots() >= fewest_sized_slots();
+    return {.usual_slot_bytes = pays ? usual : 0};
+  }
+  int fewest_sized_slots() const { return fewest_sized_host_slots(required_.expert_sizes, required_.layer_experts); }
+  int device_slots_in(const ExpertTiers& tiers, int64_t bytes) const {
+    const uint64_t slots = tiers.device_slots_in(std::max<int64_t>(bytes, 0), required_.layer_experts, slot_);
+    return static_cast<int>(std::min<uint64_t>(slots, required_.experts));
+  }
+
   MemoryPlan with_pages(int64_t available) const {
     const int64_t pages = std::max<int64_t>(available, least_pages_);
     const auto longest = static_cast<int>(std::min<int64_t>(pages * kBlockTokens, required_.longest_window));
@@ -157,7 +169,8 @@ class Planner {
     // By default, pages take no more than half, nor so much that experts would go to the disk.
     const int slots_without_disk =
         most_host_slots() == required_.experts ? 0 : required_.experts - most_host_slots() + required_.layer_experts;
-    const int64_t cache = std::max(useful_pages_ * page_, arena - slots_without_disk * slot_);
+    const auto kept = static_cast<int64_t>(required_.device_slot_bytes(sized_tiers(), slots_without_disk));
+    const int64_t cache = std::max(useful_pages_ * page_, arena - kept);
     MemoryPlan plan = with_tiers(with_pages(std::min({cache, arena / 2, arena - least_slots() * slot_}) / page_));
     plan.idle_pages = plan.pages - std::min(plan.host_pages, plan.pages / 4 * 3);
     return plan;
@@ -171,10 +184,12 @@ class Planner {
 
   MemoryPlan with_tiers(MemoryPlan plan) const {
     const int64_t arena = tiered_spare();
-    ExpertTiers tiers{.device_slots = slots_in(arena), .fewest_device_slots = slots_in(arena - plan.pages * page_)};
+    ExpertTiers tiers = sized_tiers();
+    tiers.device_slots = device_slots_in(tiers, arena);
+    tiers.fewest_device_slots = device_slots_in(tiers, arena - plan.pages * page_);
     tiers.host_slots =
         std::clamp(host_slots_without_disk(required_.experts, required_.layer_experts, tiers.fewest_device_slots),
-                   require_host_slots(), most_host_slots());
+                   tiers.usual_slot_bytes > 0 ? fewest_sized_slots() : require_host_slots(), most_host_slots());
     // The prefix cache has first call on half of the rest. More copies of experts only save write-backs.
     plan.host_pages = host_pages(plan, (host_spare() - host_bytes(tiers.host_slots)) / 2);
     tiers.host_slots = std::max(tiers.host_slots, host_slots_in(host_spare() - plan.host_pages * whole_page_));

@@ -66,6 +66,9 @@ struct MemoryRequirements {
   // The memory that holds the dense weights.
   Budget device_memory() const;
   uint64_t host_slot_bytes(int slots) const;  // of them all
+  uint64_t device_slot_bytes(const ExpertTiers& tiers, int slots) const {
+    return tiers.device_bytes(slots, layer_experts, slot_bytes);
+  }
   uint64_t device_page_bytes() const { return low_vram ? low_vram->resident_page_bytes : page_bytes; }
 };
 

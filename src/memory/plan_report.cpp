@@ -37,8 +37,9 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
 
   std::string weights = fmt::format("weights {}", format_bytes(required.dense_bytes + required.expert_bytes));
   if (plan.tiers) {
-    weights = fmt::format("dense weights {}, {}", format_bytes(required.dense_bytes),
-                          gpu ? experts(tiers.device_slots, tiers.device_slots * required.slot_bytes) : on_host);
+    weights =
+        fmt::format("dense weights {}, {}", format_bytes(required.dense_bytes),
+                    gpu ? experts(tiers.device_slots, required.device_slot_bytes(tiers, tiers.device_slots)) : on_host);
     if (required.unified) weights += fmt::format(", {} for misses", on_host);
   }
   const char* device_kind = gpu ? "GPU" : "host";
@@ -84,9 +85,10 @@ std::vector<MemoryUse> memory_uses(const MemoryRequirements& required, const Mem
                    .cache_bytes = plan.pages * required.device_page_bytes(),
                    .scratch_bytes = plan.tiers ? required.tiered_scratch_bytes : required.resident_scratch_bytes};
   if (device.gpu && plan.tiers) {
-    device.lent_bytes =
-        std::min((tiers.device_slots - tiers.fewest_device_slots) * required.slot_bytes, device.cache_bytes);
-    device.expert_bytes = tiers.device_slots * required.slot_bytes - device.lent_bytes;
+    device.lent_bytes = std::min(required.device_slot_bytes(tiers, tiers.device_slots) -
+                                     required.device_slot_bytes(tiers, tiers.fewest_device_slots),
+                                 device.cache_bytes);
+    device.expert_bytes = required.device_slot_bytes(tiers, tiers.device_slots) - device.lent_bytes;
     device.cache_bytes -= device.lent_bytes;
   }
   if (!device.gpu || required.unified) {

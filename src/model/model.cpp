@@ -109,8 +109,11 @@ uint64_t largest_arena_item(const checkpoint::Checkpoint& checkpoint, const Mode
 uint64_t arena_bytes(const checkpoint::Checkpoint& checkpoint, const ModelLimits& limits) {
   const uint64_t pages = limits.pages * device_page_bytes(checkpoint, limits);
   if (!limits.tiers) return pages;
-  const uint64_t slot = expert_layout(checkpoint).slot_bytes();
-  return std::max(limits.tiers->device_slots * slot, pages + limits.tiers->fewest_device_slots * slot);
+  const experts::ExpertLayout layout = expert_layout(checkpoint);
+  const auto bytes_of = [&](int slots) {
+    return limits.tiers->device_bytes(slots, layout.experts, layout.slot_bytes());
+  };
+  return std::max(bytes_of(limits.tiers->device_slots), pages + bytes_of(limits.tiers->fewest_device_slots));
 }
 
 }  // namespace

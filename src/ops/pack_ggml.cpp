@@ -194,7 +194,7 @@ bool are_finite(std::span<const std::byte> blocks) {
 
 std::span<const uint32_t, kCodebookWords> codebooks() {
   static constexpr uint32_t kWords[] = {
-      // NOLINT(modernize-avoid-c-arrays): the span checks its length
+  // NOLINT(modernize-avoid-c-arrays): the span checks its length
 #include "generated/ggml_codebooks.inc"
   };
   return kWords;

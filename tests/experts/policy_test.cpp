@@ -4,6 +4,7 @@
 #include <cmath>
 #include <list>
 #include <numeric>
+#include <ranges>
 #include <set>
 
 #include "bench/synthetic_routing.h"
@@ -249,6 +250,49 @@ TEST(MissSplit, FollowsTheRates) {
   const std::vector<MissWay> many = ways(std::vector(30, 1), kServer);
   EXPECT_NEAR(std::ranges::count(many, kLink), 10, 1);
   EXPECT_LE(std::ranges::count(many, kShared), ops::kStagingSlots);
+}
+
+// Three layers are wide. The host has the fewest slots that avoid the disk, so nearly every promotion needs a
+// write-back.
+TEST(SlotsOfSeveralSizes, HoldOnlyWhatFitsAndStillLearnTheRouting) {
+  SLOW_UNDER_SANITIZERS();
+  using enum WeightFormat;
+  ExpertLayout layout{.experts = kRelease.experts, .picks_per_row = kRelease.picks};
+  for (int layer = 0; layer < kRelease.layers; ++layer) {
+    layout.layers.push_back(
+        {{layer % 2 == 0 ? kIq1M : kIq2Xxs, 6144, 6144}, {layer < 54 ? kIq3Xxs : kIq4Xs, 6144, 3072}});
+  }
+  const auto miss_percent = [&](uint64_t usual) {
+    const memory::ExpertTiers tiers{2000, 1800, memory::host_slots_without_disk(layout.count(), 128, 1800), usual};
+    Directory directory(layout, tiers);
+    int misses = 0;
+    for (int token = 0; token < 400; ++token) {
+      for (int layer = 0; layer < kRelease.layers; ++layer) {
+        for (const int expert : trace().at(token, layer))
+          misses += token >= 200 && !directory[layout.id(layer, expert)].on_device();
+        directory.observe(layer,
+                          std::vector<int32_t>(trace().at(token, layer).begin(), trace().at(token, layer).end()));
+      }
+      if (token % 100 == 50) {
+        for (const Move& move : directory.limit_device_slots(token == 50 ? 1800 : 2000)) directory.finish(move);
+      }
+      for (int round = 0; round < 60; ++round) {
+        for (const auto& move : {directory.promote(), directory.write_back()}) {
+          if (move) directory.finish(*move);
+        }
+      }
+    }
+    EXPECT_TRUE(std::ranges::all_of(std::views::iota(0, layout.id_count()), [&](ExpertId id) {
+      const ExpertPlace place = directory[id];
+      const uint64_t bytes = layout.layers[layout.layer_of(id)].bytes();
+      if (!place.on_host()) return place.device >= (usual > 0 ? 128 : 0) && (usual == 0 || bytes <= usual);
+      return directory.host_slot_bytes()[place.host] == bytes && (usual == 0 || place.device < 128 || bytes <= usual);
+    }));
+    return 100.0 * misses / (200 * 228);
+  };
+  const double with_one_size = miss_percent(0);
+  EXPECT_LT(with_one_size, 30);
+  EXPECT_LT(miss_percent(memory::usual_expert_bytes(layout.sizes())), with_one_size + 1);
 }
 
 }  // namespace

@@ -109,7 +109,7 @@ TEST(Plan, ALargeHostKeepsACopyOfEveryExpert) {
 }
 
 // 54 layers' experts are two thirds of the size of the other three's.
-TEST(Plan, HostSlotsHaveTheSizesOfTheirExperts) {
+TEST(Plan, SlotsHaveTheSizesOfTheirExperts) {
   MemoryRequirements required = release(24, 170);
   required.dense_bytes = 8 * kGiB;
   EXPECT_TRUE(uses_disk(required, plan_memory(required)));
@@ -119,6 +119,9 @@ TEST(Plan, HostSlotsHaveTheSizesOfTheirExperts) {
   const MemoryPlan plan = plan_memory(required);
   EXPECT_FALSE(uses_disk(required, plan));
   EXPECT_LE(memory_uses(required, plan).back().expert_bytes, required.expert_bytes);
+  EXPECT_EQ(tiers_of(plan).usual_slot_bytes, required.slot_bytes * 2 / 3);
+  EXPECT_GT(tiers_of(plan).device_slots * required.slot_bytes, 16 * kGiB);  // which the GPU has no room for
+  EXPECT_LT(required.device_slot_bytes(tiers_of(plan), tiers_of(plan).device_slots), 13 * kGiB);
 
   for (int slots = fewest_host_slots(required.experts, 128); slots <= required.experts; ++slots) {
     int total = 0;

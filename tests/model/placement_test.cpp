@@ -130,11 +130,13 @@ TEST_P(Placement, ExpertsOfMixedGgmlTypes) {
                                                        .expert_width = 256,
                                                        .kept_blocks = 3,
                                                        .format = checkpoint::CheckpointFormat::kUdIq1M});
-  const ExpertCounters done =
-      expect_same_bits({.device_slots = 9, .fewest_device_slots = 9, .host_slots = 50}, kBalanced);
+  const uint64_t usual = memory::usual_expert_bytes(expert_layout(*checkpoint_).sizes());
+  ASSERT_LT(usual, expert_layout(*checkpoint_).slot_bytes());
+  const ExpertCounters done = expect_same_bits({11, 11, 50, usual}, kBalanced);
   for (const int64_t count : {done.disk_reads, done.shared, done.on_cpu, done.over_link}) EXPECT_GT(count, 0);
-  EXPECT_EQ(
-      expect_same_bits({.device_slots = 22, .fewest_device_slots = 22, .host_slots = 50}, std::nullopt).disk_reads, 0);
+  const ExpertCounters without_disk = expect_same_bits({40, 22, 50, usual}, std::nullopt);
+  EXPECT_EQ(without_disk.disk_reads, 0);
+  EXPECT_GT(without_disk.displaced, 0);
 }
 
 TEST_P(Placement, SanitizeTheDiskWithMissesShared) {

@@ -61,7 +61,8 @@ std::pair<double, double> fractions_held(const memory::MemoryRequirements& requi
   const memory::ExpertTiers& tiers = *plan.tiers;
   const double experts = required.experts;
   if (required.gpu.empty()) return {tiers.host_slots / experts, tiers.host_slots / experts};
-  const uint64_t lent = ceil_div(tokens, kBlockTokens) * required.device_page_bytes() / required.slot_bytes;
+  const uint64_t lent = ceil_div(tokens, kBlockTokens) * required.device_page_bytes() /
+                        (tiers.usual_slot_bytes > 0 ? tiers.usual_slot_bytes : required.slot_bytes);
   const int on_device = std::max(tiers.device_slots - static_cast<int>(lent), tiers.fewest_device_slots);
   const int absent =
       memory::host_slots_lacking(required.experts, required.layer_experts, {on_device, on_device, tiers.host_slots});

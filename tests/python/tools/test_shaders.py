@@ -9,7 +9,7 @@ import pytest
 from conftest import ROOT
 
 SHADERS = sorted(path.stem for path in (ROOT / "src/ops/vulkan/shaders").rglob("*.comp"))
-BASELINE = [name for name in SHADERS if name != "matrix_gemm"]
+BASELINE = [name for name in SHADERS if name != "matrix_gemm"] + ["ggml_gemm"]
 # SPIR-V's numbers for Shader, Int64, 16-bit and 8-bit storage, SignedZeroInfNanPreserve and buffer addresses.
 BASELINE_CAPABILITIES = {1, 11, 4433, 4448, 4466, 5347}
 OP_CAPABILITY = 17
