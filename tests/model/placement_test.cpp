@@ -122,6 +122,24 @@ TEST_P(Placement, ExpertsOfTheConversions) {
   }
 }
 
+// Its 64 experts come in several sizes, and 50 host slots are enough for each size to have its own.
+TEST_P(Placement, ExpertsOfMixedGgmlTypes) {
+  SLOW_UNDER_SANITIZERS();
+  steps_ = 8;
+  checkpoint_ = checkpoint::make_synthetic_checkpoint({.layers = 9,
+                                                       .kv_heads = 1,
+                                                       .expert_width = 256,
+                                                       .kept_blocks = 3,
+                                                       .format = checkpoint::CheckpointFormat::kUdIq1M});
+  const uint64_t usual = memory::usual_expert_bytes(expert_layout(*checkpoint_).sizes());
+  ASSERT_LT(usual, expert_layout(*checkpoint_).slot_bytes());
+  const ExpertCounters done = expect_same_bits({11, 11, 50, usual}, kBalanced);
+  for (const int64_t count : {done.disk_reads, done.shared, done.on_cpu, done.over_link}) EXPECT_GT(count, 0);
+  const ExpertCounters without_disk = expect_same_bits({40, 22, 50, usual}, std::nullopt);
+  EXPECT_EQ(without_disk.disk_reads, 0);
+  EXPECT_GT(without_disk.displaced, 0);
+}
+
 TEST_P(Placement, SanitizeTheDiskWithMissesShared) {
   steps_ = 4;
   const ExpertCounters done = expect_same_bits(kDisk, kBalanced);

@@ -61,7 +61,8 @@ std::pair<double, double> fractions_held(const memory::MemoryRequirements& requi
   const memory::ExpertTiers& tiers = *plan.tiers;
   const double experts = required.experts;
   if (required.gpu.empty()) return {tiers.host_slots / experts, tiers.host_slots / experts};
-  const uint64_t lent = ceil_div(tokens, kBlockTokens) * required.device_page_bytes() / required.slot_bytes;
+  const uint64_t lent = ceil_div(tokens, kBlockTokens) * required.device_page_bytes() /
+                        (tiers.usual_slot_bytes > 0 ? tiers.usual_slot_bytes : required.slot_bytes);
   const int on_device = std::max(tiers.device_slots - static_cast<int>(lent), tiers.fewest_device_slots);
   const int absent =
       memory::host_slots_lacking(required.experts, required.layer_experts, {on_device, on_device, tiers.host_slots});
@@ -110,8 +111,7 @@ SpeedEstimate estimate_speed(const checkpoint::Checkpoint& checkpoint, const eng
     const double used_bytes =
         batches * static_cast<double>(required.expert_bytes) * batch_tokens / (batch_tokens + kTokensForHalfTheExperts);
     const auto [held_on_device, held_in_memory] = fractions_held(required, plan, first + tokens);
-    const bool cpu_shares =
-        traits_of(costs.expert_format()).same_bits_on_cpu_and_gpu && batch_tokens < kMostSharedTokens;
+    const bool cpu_shares = costs.expert_format() == WeightFormat::kNvfp4 && batch_tokens < kMostSharedTokens;
     const double cpu =
         cpu_shares ? std::max(ceilings.host_read - link, 0.0) / (1 + batch_tokens / kTokensForHalfTheCpusRate) : 0;
     // Each batch copies the blocks up to its end.

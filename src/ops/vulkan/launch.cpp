@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/ggml.h"
+
 namespace sluice::ops::vulkan {
 namespace {
 
@@ -17,6 +19,7 @@ constexpr double kDiscreteSpeed = 8;
 Context::Context(Gpu& gpu, bool with_matrices, bool graphs)
     : device(gpu, gpu.traits().is_integrated(), graphs),
       matrices(with_matrices ? gpu.traits().matrices : std::nullopt),
+      ggml_codebooks(device, ggml::codebooks()),
       speed_(gpu.traits().is_integrated() ? 1 : kDiscreteSpeed) {}
 
 const float* Context::constant(std::span<const float> values) {

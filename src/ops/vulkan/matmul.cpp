@@ -27,8 +27,10 @@ int shader_format(WeightFormat format) {
     case WeightFormat::kAffine4: return shader::kAffine4;
     case WeightFormat::kAffine8: return shader::kAffine8;
     case WeightFormat::kTrellis: return shader::kTrellis;
+    default: break;
       // clang-format on
   }
+  if (is_ggml(format)) return static_cast<int>(format);
   fail("Vulkan has no kernel for {}", name_of(format));
 }
 
@@ -127,20 +129,21 @@ class Multiplier {
   void multiply_tiles(const LinearArgs& args, shader::MatrixSource source) {
     const MatrixShape& shape = args.weights.shape;
     const int format = shader_format(shape.format);
-    Kernel kernel{"gemm", {format}};
+    Kernel kernel{is_ggml(shape.format) ? "ggml_gemm" : "gemm", {format}};
     int batch_rows = shader::kGemmRows;
     int strips = shader::kGemmStrips;
     shader::Strided inputs = shader::strided(args.input);
     std::optional<Footprint> footprint;
     if (args.kind == RowKind::kDecode) {
-      const bool integers = experts_ != nullptr && experts_->shape.is_nvfp4();
+      const bool integers = experts_ != nullptr && experts_->shape.decodes_in_integers();
       batch_rows = (experts_ == nullptr ? args.out.rows : experts_->rows) == 1 ? 1 : shader::kGemvRows;
       // The integers' inputs cost as much to round as a strip does to multiply.
-      strips = integers ? shader::kMostGemvStrips : 1;
+      strips = integers && !is_ggml(shape.format) ? shader::kMostGemvStrips : 1;
       kernel = {"gemv",
                 {format, batch_rows, integers, integers ? kIntegerGemvThreads : shader::kWorkgroupSize, strips}};
+      if (is_ggml(shape.format)) kernel = {"ggml_gemv", {format, batch_rows, integers}};
       footprint = footprint_of(args);
-    } else if (const auto& sizes = context_.matrices; sizes && shape.format != WeightFormat::kBf16) {
+    } else if (const auto& sizes = context_.matrices; sizes && shape.format != WeightFormat::kBf16 && !is_ggml(shape.format)) {
       batch_rows = shader::kMatrixGemmRows;
       kernel = matrix_kernel("matrix_gemm", format, *sizes, shader::kMatrixGemmSubgroups);
       kernel.constants[6] = sizes->shared_bytes >= kSharedBytesForTwoGroups ? 2 : 1;
@@ -150,10 +153,12 @@ class Multiplier {
                         shader::RowsToFp16Arguments{shader::strided(args.input), inputs, arrays_.exponents});
       }
     }
+    const void* table = arrays_.exponents;
+    if (is_ggml(shape.format)) table = context_.ggml_codebooks.data();
     const int batches = make_batches(source, args.out.rows, batch_rows);
     const double weights = static_cast<double>(strips) * kStripRows * shape.columns;
     context_.launch(kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
-                    shader::MatmulArguments{source, inputs, outputs_of(args), activation_of(args), arrays_.exponents,
+                    shader::MatmulArguments{source, inputs, outputs_of(args), activation_of(args), table,
                                             args.out.rows, batches, shape.strips(), shape.trellis_bits()},
                     footprint);
   }

@@ -2,6 +2,12 @@
 
 layout(constant_id = 0) const int kFormat = kBf16Weights;
 
+// Only a shader that is compiled with this takes ggml's types, since a driver is slow to find their code unused.
+#ifdef GGML_WEIGHTS
+#include "matmul/ggml.glsl"
+Address ggml_codebooks() { return args.input_exponents; }
+#endif
+
 const bool kIsAffine = kFormat == kAffine3 || kFormat == kAffine4 || kFormat == kAffine8;
 
 int tile_code_bytes() {
@@ -17,6 +23,10 @@ int tile_bytes() {
 int tiles_per_strip() { return args.inputs.width / 64; }
 
 Address tile_at(Address matrix, int strip, int tile) {
+#ifdef GGML_WEIGHTS
+  // The address of the superblock, plus the tile's place in that.
+  return advance(row_of(matrix, (strip * tiles_per_strip() + tile) / 4, superblock_bytes()), tile % 4);
+#endif
   return row_of(matrix, strip * tiles_per_strip() + tile, tile_bytes());
 }
 
@@ -115,6 +125,14 @@ FetchedWeights[2] fetch_both(Address tile, int lane) {
 
 WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
   WeightBlock block;
+#ifdef GGML_WEIGHTS
+  const GgmlCell cell = load_ggml_cell(tile & ~3ul, 64 * int(tile & 3ul) + 2 * lane + part, ggml_codebooks());
+  [[unroll]] for (int i = 0; i < 4; ++i)
+    block.codes[i] = ggml_weights(cell, i);
+  block.scale = 1.0;
+  block.bias = 0.0;
+  return block;
+#endif
   if (kFormat == kBf16Weights) {
     [[unroll]] for (int i = 0; i < 2; ++i) {
       block.codes[2 * i] = from_bf16s(fetched.codes[i].xy);
@@ -154,10 +172,10 @@ vec4 from_inputs(uvec2 four) { return kFormat == kTrellis ? from_halves(four) : 
 // `sums` are of rows g and g + 8 of the strip, for one output row.
 void write_outputs(Address matrix, int strip, int g, int row, vec2 sums) {
   uvec2 bits = floatBitsToUint(sums);
-  if (kFormat == kNvfp4 || kFormat == kFp8) {
+  if (kFormat == kNvfp4 || kFormat == kFp8 || kFormat > kTrellis) {
     const Address scales = tile_at(matrix, args.strips, 0);
     [[unroll]] for (int part = 0; part < 2; ++part) {
-      const int index = kFormat == kNvfp4 ? 2 * strip + part : 16 * strip + 8 * part + g;
+      const int index = kFormat != kFp8 ? 2 * strip + part : 16 * strip + 8 * part + g;
       bits[part] = exact_product_bits(sums[part], load_float(scales, index));
     }
   }
