@@ -14,7 +14,7 @@ constexpr int kMostResults = 2048;
 }  // namespace
 
 CpuPrefill::CpuPrefill(ops::Backend& gpu, ops::Backend& cpu, ExpertCache& cache, ExpertPrefetcher& prefetcher,
-                       const MissRates& rates, int most_rows)
+                       const MissRates& rates, int most_rows, bool adapted)
     : gpu_(gpu),
       cpu_(cpu),
       cache_(cache),
@@ -25,7 +25,14 @@ CpuPrefill::CpuPrefill(ops::Backend& gpu, ops::Backend& cpu, ExpertCache& cache,
       results_(gpu.device().allocate_staging(sizeof(Bf16) * most_results_ * cache.layout.first_shape().hidden_width())),
       result_rows_(gpu.device(), static_cast<size_t>(most_rows) * cache.layout.picks_per_row),
       inputs_copied_(gpu.device().create_event()),
-      taken_inputs_(static_cast<size_t>(kCpuPrefillRows) * cache.layout.first_shape().hidden_width()) {}
+      taken_inputs_(static_cast<size_t>(kCpuPrefillRows) * cache.layout.first_shape().hidden_width()) {
+  if (!adapted) return;
+  const size_t width = cache.layout.first_shape().gate_up.rows;
+  updates_ = gpu.device().allocate_staging(sizeof(Bf16) * most_rows * cache.layout.picks_per_row * width);
+  inner_ = gpu.device().allocate_staging(sizeof(Bf16) * most_results_ * width / 2);
+  taken_updates_.resize(kCpuPrefillRows * width);
+  sums_.resize(kCpuPrefillRows * width);
+}
 
 void CpuPrefill::begin_layer(int layer, const ops::ExpertMlpArgs& args, std::span<const int32_t> picks,
                              const ExpertHistogram& histogram) {
@@ -41,6 +48,8 @@ void CpuPrefill::begin_layer(int layer, const ops::ExpertMlpArgs& args, std::spa
   if (first.empty()) return;
 
   gpu_.device().copy(inputs_.get(), args.input, sizeof(Bf16) * args.rows * args_.shape.hidden_width());
+  if (args.is_adapted())
+    gpu_.device().copy(updates_.get(), args.update, sizeof(Bf16) * picks.size() * args_.shape.gate_up.rows);
   gpu_.device().signal(*inputs_copied_);
   const auto job = std::make_shared<std::packaged_task<void()>>([this, choose, taken = std::move(first)]() mutable {
     std::fill_n(result_rows_.host(), picks_.size(), -1);
@@ -78,11 +87,17 @@ void CpuPrefill::compute(std::span<const ExpertId> experts) {
   }
   const ptrdiff_t width = args_.shape.hidden_width();
   Bf16* out = reinterpret_cast<Bf16*>(results_.get()) + results_count_ * width;
+  const ptrdiff_t sums = args_.shape.gate_up.rows;
+  Bf16* inner = args_.is_adapted() ? reinterpret_cast<Bf16*>(inner_.get()) + results_count_ * sums / 2 : nullptr;
   std::vector<int32_t> picks;
   for (ptrdiff_t pick = 0; pick < std::ssize(picks_); ++pick) {
     if (slots[picks_[pick]] == nullptr) continue;
     std::copy_n(reinterpret_cast<const Bf16*>(inputs_.get()) + pick / args_.picks_per_row * width, width,
                 &taken_inputs_[picks.size() * width]);
+    if (args_.is_adapted()) {
+      std::copy_n(reinterpret_cast<const Bf16*>(updates_.get()) + pick * sums, sums,
+                  &taken_updates_[picks.size() * sums]);
+    }
     picks.push_back(picks_[pick]);
     result_rows_.host()[pick] = results_count_++;
   }
@@ -92,7 +107,10 @@ void CpuPrefill::compute(std::span<const ExpertId> experts) {
                                    .picks = picks.data(),
                                    .picks_per_row = 1,
                                    .swiglu = args_.swiglu,
-                                   .out = out},
+                                   .out = out,
+                                   .update = args_.is_adapted() ? taken_updates_.data() : nullptr,
+                                   .sums = sums_.data(),
+                                   .inner = inner},
                                   layer_, slots.data()));
   const Lock lock(cache_.mutex);
   for (const ExpertId id : experts) --cache_.directory[id].host_readers;
@@ -112,6 +130,10 @@ void CpuPrefill::finish_layer(const std::function<void()>& run_on_gpu) {
   gpu_.gather({reinterpret_cast<const Bf16*>(results_.get()),
                result_rows_.data(),
                {args_.out, static_cast<int>(picks_.size()), args_.shape.hidden_width()}});
+  if (!args_.is_adapted()) return;
+  gpu_.gather({reinterpret_cast<const Bf16*>(inner_.get()),
+               result_rows_.data(),
+               {args_.inner, static_cast<int>(picks_.size()), args_.shape.inner_width()}});
 }
 
 }  // namespace sluice::experts

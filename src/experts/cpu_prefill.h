@@ -22,7 +22,7 @@ class CpuPrefill {
  public:
   // `cpu` must give the bits of `gpu`.
   CpuPrefill(ops::Backend& gpu, ops::Backend& cpu, ExpertCache& cache, ExpertPrefetcher& prefetcher,
-             const MissRates& rates, int most_rows);
+             const MissRates& rates, int most_rows, bool adapted);
 
   static uint64_t device_bytes(const ExpertLayout& layout, int most_rows) {
     return sizeof(int32_t) * most_rows * layout.picks_per_row;
@@ -50,6 +50,13 @@ class CpuPrefill {
   device::MirroredArray<int32_t> result_rows_;  // of each pick, or -1 for the GPU's
   std::unique_ptr<device::Event> inputs_copied_;
   std::vector<Bf16> taken_inputs_;
+
+  // For adapters, as in ExpertMlpArgs. The first two are laid out as `inputs_` and `results_` are, with a row for each
+  // pick.
+  device::Buffer updates_ = device::no_buffer();
+  device::Buffer inner_ = device::no_buffer();
+  std::vector<Bf16> taken_updates_;
+  std::vector<float> sums_;
 
   // Of the layer under way.
   int layer_ = 0;

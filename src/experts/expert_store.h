@@ -49,6 +49,8 @@ class ExpertStore {
   virtual void announce(int /*layer*/, ops::ExpertMlpArgs /*args*/, std::span<const ops::RowRun> /*runs*/) {}
   virtual void run(int layer, ops::ExpertMlpArgs args) = 0;
   virtual bool can_be_captured() const { return true; }
+  // Whether announce() sends work to another processor, and so must be given any adapters' update already.
+  virtual bool computes_elsewhere() const { return true; }
 
   // Around each decode step and each prefill batch. The device must be idle at each end_...() call.
   // A step may run as two lanes, each with some of its sequences, so that one computes while the other's misses are
@@ -87,6 +89,7 @@ struct OffloadOptions {
       lanes;  // of steps that can be split. By default they are split while misses take much of their time
   // How long the device waits for the host. It allows for a layer's experts coming from a slow disk.
   std::chrono::milliseconds timeout = std::chrono::seconds(100);
+  bool adapted = false;  // calls may have an adapter's update
 };
 
 // The device's memory is a cache of the host's, and that of the files. Device slots fill `arena` from its end.

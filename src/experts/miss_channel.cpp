@@ -133,6 +133,7 @@ class BlockingChannel final : public MissChannel {
     device_.copy(layer.host.picks, work.picks, sizeof(int32_t) * work.rows * work.picks_per_row);
     device_.copy(layer.host.input, work.input, sizeof(Bf16) * work.rows * work.shape.hidden_width());
     device_.signal(*picks_sent_);
+    layer.host.signals->adapted = work.is_adapted();
   }
 
   void run_experts(const ops::MissReportArgs& layer) override {
@@ -159,6 +160,8 @@ class BlockingChannel final : public MissChannel {
         device_.copy(to + pick * width, from + pick * width, sizeof(Bf16) * width);
       };
       const int expert = layer.host.picks[pick];
+      if (work.is_adapted() && plan.whole()[expert] == nullptr)
+        upload(work.inner, layer.host.inner, work.shape.inner_width());
       if (plan.down()[expert] != nullptr) {
         upload(layer.device.inner, layer.host.inner, work.shape.inner_width());
       } else if (plan.whole()[expert] == nullptr) {

@@ -102,7 +102,9 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
                                                    .picks = buffers_.picks,
                                                    .picks_per_row = layout.picks_per_row,
                                                    .swiglu = swiglu,
-                                                   .out = out},
+                                                   .out = out,
+                                                   .update = buffers_.signals->adapted ? buffers_.update : nullptr,
+                                                   .sums = buffers_.sums},
                                                   layer, cpu_slots_.data()),
                                   between_tasks);
   };

@@ -44,7 +44,9 @@ ops::HostMissBuffers lay_out_host_buffers(const ExpertLayout& layout, size_t row
           .input = allocator.take<Bf16>(rows * shape.hidden_width()),
           .plan = lay_out_plan(layout, allocator),
           .inner = allocator.take<Bf16>(picks * shape.inner_width()),
-          .out = allocator.take<Bf16>(picks * shape.hidden_width())};
+          .out = allocator.take<Bf16>(picks * shape.hidden_width()),
+          .update = allocator.take<Bf16>(picks * shape.gate_up.rows),
+          .sums = allocator.take<float>(picks * shape.gate_up.rows)};
 }
 
 template <typename Buffers>
@@ -92,13 +94,14 @@ class OffloadStore final : public ExpertStore {
         may_poll() ? open_polling_channel(backend_, handlers_) : open_blocking_channel(backend_, handlers_.front());
     prefetcher_ = std::make_unique<ExpertPrefetcher>(cache_, device_);
     if (cpu_can_prefill && rates.prefill > 0)
-      cpu_prefill_.emplace(backend_, *cpu_, cache_, *prefetcher_, rates, most_shared_rows());
+      cpu_prefill_.emplace(backend_, *cpu_, cache_, *prefetcher_, rates, most_shared_rows(), options_.adapted);
     prefetcher_->settle();
     const Lock lock(cache_.mutex);
     cache_.counters = {};
   }
 
   void announce(int layer, ops::ExpertMlpArgs args, std::span<const ops::RowRun> runs) override {
+    if (args.kind == ops::RowKind::kDecode && args.is_adapted()) send_update(args);
     if (args.kind == ops::RowKind::kDecode) return channel_->send_picks(report(layer, args));
     const std::span picks(reinterpret_cast<int32_t*>(prefill_picks_.get()),
                           static_cast<size_t>(args.rows) * args.picks_per_row);
@@ -218,6 +221,14 @@ class OffloadStore final : public ExpertStore {
       device_.synchronize();
       prefetcher_->release_wave();
     }
+  }
+
+  // For the experts that the CPU will compute. It is queued ahead of the picks, and so is there when they are.
+  void send_update(const ops::ExpertMlpArgs& args) {
+    const int picks = args.rows * args.picks_per_row;
+    const int width = layout_.first_shape().gate_up.rows;
+    backend_.copy_rows({ops::View<const Bf16>{args.update, picks, width}.bytes(),
+                        ops::View<Bf16>{host_buffers_[lane_].update, picks, width}.bytes()});
   }
 
   ops::MissReportArgs report(int layer, const ops::ExpertMlpArgs& args) const {

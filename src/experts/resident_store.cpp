@@ -37,6 +37,8 @@ class ResidentStore final : public ExpertStore {
     backend_.expert_mlp(layout_.complete(args, layer, slots_.data() + first_slot(layer)));
   }
 
+  bool computes_elsewhere() const override { return false; }
+
   int begin_step(const StepSize& size) override {
     hits_ += int64_t{size.rows} * picks_per_token_;
     return 1;

@@ -20,8 +20,9 @@
 
 namespace sluice::ops {
 
-class VisionOps;  // in ops/vision.h
-class DraftOps;   // in ops/drafting.h
+class VisionOps;   // in ops/vision.h
+class DraftOps;    // in ops/drafting.h
+class AdapterOps;  // in ops/low_rank.h
 
 struct BackendOptions {
   int threads = 1;
@@ -73,6 +74,7 @@ class Backend {
   // Only where the capabilities say so.
   virtual VisionOps& vision() { lacks("vision"); }
   virtual DraftOps& draft_ops() { lacks("drafts"); }
+  virtual AdapterOps& adapter_ops() { lacks("adapters"); }
   virtual void post_picks(const MissReportArgs& /*args*/) { lacks("host polling"); }
   virtual void receive_plan(const MissReportArgs& /*args*/) { lacks("host polling"); }
   virtual void collect_picks(const MissReportArgs& /*args*/) { lacks("host polling"); }

@@ -84,6 +84,13 @@ struct ExpertMlpArgs {
   ExpertShape shape;
   Swiglu swiglu;
   Bf16* out = nullptr;  // [rows][picks_per_row][hidden width]
+
+  // For adapters (ops/low_rank.h), all three or none. Each has a row for each pick, and kDown uses none of them.
+  const Bf16* update = nullptr;  // [2 * inner width], added to the sums of gate and up as in ActivateArgs
+  float* sums = nullptr;         // scratch of the same shape
+  Bf16* inner = nullptr;         // [inner width]: kWhole keeps the down matmul's input here
+
+  constexpr bool is_adapted() const { return update != nullptr && part != ExpertPart::kDown; }
 };
 
 // The two matmuls as linear operations with a row for each pick, whose matrices have no address yet.

@@ -43,6 +43,7 @@ struct MissSignals {
   int32_t layer = 0;
   int32_t rows = 0;
   Swiglu swiglu;
+  bool adapted = false;  // HostMissBuffers::update is this post's, and the device wants every `inner` of the host's
   uint32_t timed_out = 0;
   alignas(128) uint32_t planned = 0;
   alignas(128) uint32_t finished = 0;
@@ -54,8 +55,10 @@ struct HostMissBuffers {
   int32_t* picks = nullptr;  // [rows][picks_per_row]
   Bf16* input = nullptr;     // [rows][hidden width]
   ExpertPlan plan;
-  Bf16* inner = nullptr;  // [rows][picks_per_row][inner width]
-  Bf16* out = nullptr;    // [rows][picks_per_row][hidden width]
+  Bf16* inner = nullptr;   // [rows][picks_per_row][inner width]
+  Bf16* out = nullptr;     // [rows][picks_per_row][hidden width]
+  Bf16* update = nullptr;  // these two as in ExpertMlpArgs
+  float* sums = nullptr;
 };
 
 // The device's own counters, which start as zeros.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/cpu/low_rank.h"
 #include "ops/cpu/operations.h"
 #include "ops/cpu/targets.h"
 
@@ -58,6 +59,7 @@ class CpuBackend final : public HostBackend {
   void copy_rows(const CopyRowsArgs& args) override { cpu::copy_rows(args); }
   VisionOps& vision() override { return vision_; }
   DraftOps& draft_ops() override { return *draft_ops_; }
+  AdapterOps& adapter_ops() override { return *adapter_ops_; }
 
   void read_memory(std::span<const std::byte> memory) override { cpu::read_memory(workspace(), memory); }
 
@@ -83,6 +85,7 @@ class CpuBackend final : public HostBackend {
   ThreadPool pool_;
   cpu::CpuVision vision_{*target_.kernels, pool_};
   std::unique_ptr<DraftOps> draft_ops_ = cpu::make_draft_ops(workspace());
+  std::unique_ptr<AdapterOps> adapter_ops_ = cpu::make_adapter_ops(workspace());
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/cpu/low_rank.h"
 #include "ops/cpu/matmul.h"
 
 namespace sluice::ops::cpu {
@@ -102,6 +103,11 @@ void for_each_part(const Workspace& work, std::span<const Batch> batches, const 
   });
 }
 
+template <typename Multiply>
+void run_adapted(const Workspace& work, const ExpertMlpArgs& args, const Multiply& multiply_stage) {
+  run_adapted_experts(args, multiply_stage, [&](const ActivateArgs& activation) { activate(work, activation); });
+}
+
 void quantize_tile(const Bf16* inputs, QuantizedTile& out) {
   for (int t = 0; t < kTileColumns / kNvfp4Block; ++t, inputs += kNvfp4Block) {
     uint32_t largest = 0;
@@ -167,6 +173,11 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
     };
     for_each_part(work, batches, stage, offset, strips, task);
   };
+  if (args.is_adapted()) {
+    return run_adapted(work, args, [&](const LinearArgs& stage, size_t offset) {
+      run_stage(stage, offset, offset == 0 ? arrays.inputs : arrays.inner_tiles);
+    });
+  }
   if (args.part == ExpertPart::kDown) return run_stage(down_matmul(args, args.input), 0, arrays.inner_tiles);
   if (args.part == ExpertPart::kGated) return run_stage(gated_matmul(args, args.out), 0, arrays.inputs);
   run_stage(gated_matmul(args, arrays.inner), 0, arrays.inputs);
@@ -198,6 +209,11 @@ void run_as_tensor_core(const Workspace& work, const ExpertMlpArgs& args) {
   const GridArrays arrays(allocator, args.rows * args.picks_per_row,
                           std::max(shape.hidden_width(), shape.inner_width()), shape.inner_width());
   const auto batches = make_batches(args, kTensorCoreRows, arrays);
+  if (args.is_adapted()) {
+    return run_adapted(work, args, [&](const LinearArgs& stage, size_t offset) {
+      multiply_as_tensor_core(work, arrays, batches, stage, offset);
+    });
+  }
   multiply_as_tensor_core(work, arrays, batches, gated_matmul(args, arrays.inner), 0);
   multiply_as_tensor_core(work, arrays, batches, down_matmul(args, arrays.inner), shape.down_offset());
 }
@@ -241,6 +257,12 @@ void run_in_floats(const Workspace& work, const ExpertMlpArgs& args) {
   const auto multiply_tiles = [&](const LinearArgs& part, const RowSources& sources) {
     multiply_batches(work, arrays, batches, part, sources);
   };
+  if (args.is_adapted()) {
+    return run_adapted(work, args, [&](const LinearArgs& stage, size_t offset) {
+      multiply(work, stage, {stage.out.rows / stage.input.rows, offset, args.picks, args.slots},
+               std::cref(multiply_tiles));
+    });
+  }
   multiply(work, gated_matmul(args, arrays.inner), {args.picks_per_row, 0, args.picks, args.slots},
            std::cref(multiply_tiles));
   multiply(work, down_matmul(args, arrays.inner), {1, args.shape.down_offset(), args.picks, args.slots},

@@ -33,6 +33,7 @@ void post_picks(const MissReportArgs& args) {
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
   args.host.signals->swiglu = work.swiglu;
+  args.host.signals->adapted = work.is_adapted();
   std::atomic_ref(args.host.signals->posted) = ++args.device.state->posts;
 }
 
@@ -59,6 +60,7 @@ void collect_picks(const MissReportArgs& args) {
     const int expert = work.picks[pick];
     if (plan.whole()[expert] != nullptr) continue;
     if (!await_host(args, args.host.signals->finished)) return;
+    if (work.is_adapted()) copy_row(args.host.inner, work.inner, work.shape.inner_width());
     if (plan.down()[expert] != nullptr) {
       copy_row(args.host.inner, args.device.inner, work.shape.inner_width());
     } else {

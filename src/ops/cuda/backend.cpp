@@ -8,6 +8,7 @@
 #include "ops/cuda/device.h"
 #include "ops/cuda/draft/drafting.h"
 #include "ops/cuda/kernels.h"
+#include "ops/cuda/lora/low_rank.h"
 #include "ops/cuda/overlap.h"
 #include "ops/cuda/vision/vision.h"
 
@@ -106,6 +107,7 @@ class CudaBackend final : public Backend {
   void copy_rows(const CopyRowsArgs& args) override { cuda::copy_rows(context_, args); }
   VisionOps& vision() override { return vision_; }
   DraftOps& draft_ops() override { return draft_ops_; }
+  AdapterOps& adapter_ops() override { return adapter_ops_; }
 
   void read_memory(std::span<const std::byte> memory) override { cuda::read_memory(context_, memory); }
   double multiply_registers() override { return multiply_registers_(context_); }
@@ -141,6 +143,7 @@ class CudaBackend final : public Backend {
   OverlapTracker overlap_;
   CudaVision vision_{context_};
   CudaDraftOps draft_ops_{context_};
+  CudaAdapterOps adapter_ops_{context_};
   size_t (*gemm_scratch_bytes_)(const OpLimits&) = no_scratch;
   double (*multiply_registers_)(const Context&) = portable_multiply_registers;
   const char* kernel_set_ = "portable";

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "ops/vulkan/low_rank.h"
 #include "ops/vulkan/operations.h"
 
 namespace sluice::ops::vulkan {
@@ -75,6 +76,7 @@ class VulkanBackend final : public Backend {
   void sample(const SampleArgs& args) override { vulkan::sample(context_, args); }
   VisionOps& vision() override { return *vision_ops_; }
   DraftOps& draft_ops() override { return *draft_ops_; }
+  AdapterOps& adapter_ops() override { return *adapter_ops_; }
 
   void read_memory(std::span<const std::byte> memory) override {
     constexpr int kPieceBytes = 64 * 1024;
@@ -96,6 +98,7 @@ class VulkanBackend final : public Backend {
   device::DeviceArray<std::byte> scratch_;
   std::unique_ptr<VisionOps> vision_ops_ = make_vision_ops(context_);
   std::unique_ptr<DraftOps> draft_ops_ = make_draft_ops(context_);
+  std::unique_ptr<AdapterOps> adapter_ops_ = make_adapter_ops(context_);
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/vulkan/low_rank.h"
 #include "ops/vulkan/operations.h"
 
 namespace sluice::ops::vulkan {
@@ -155,6 +156,11 @@ void linear(Context& context, const LinearArgs& args) { Multiplier(context, null
 
 void expert_mlp(Context& context, const ExpertMlpArgs& args) {
   Multiplier multiplier(context, &args);
+  if (args.is_adapted()) {
+    return run_adapted_experts(
+        args, [&](const LinearArgs& stage, size_t offset) { multiplier.multiply(stage, offset); },
+        [&](const ActivateArgs& activation) { activate(context, activation); });
+  }
   if (args.part == ExpertPart::kGated) return multiplier.multiply(gated_matmul(args, args.out));
   if (args.part == ExpertPart::kDown) return multiplier.multiply(down_matmul(args, args.input));
   multiplier.multiply(gated_matmul(args, multiplier.inner()));

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/cuda/lora/low_rank.h"
 #include "ops/cuda/reduce.cuh"
 #include "ops/tensor_core.h"
 
@@ -118,6 +119,14 @@ void grouped_experts(const Context& context, const ExpertMlpArgs& args, bool set
   down.outputs_per_input = 1;
   down.picks_settled = true;
   down.inputs_settled = false;
+  if (args.is_adapted()) {
+    const auto multiply_stage = [&](const LinearArgs& stage, size_t offset) {
+      const GroupedRows& rows = offset == 0 ? grouped : down;
+      if (!shape.is_nvfp4()) return multiply(context, stage, rows);
+      multiply_on_grid(context, stage, rows, offset == 0 ? scratch.on_grid : scratch.inner);
+    };
+    return run_adapted_experts(args, multiply_stage, [&](const ActivateArgs& sums) { activate(context, sums); });
+  }
   if (!shape.is_nvfp4()) {
     return multiply_expert(context, gated_matmul(args, scratch.inner), grouped, down_matmul(args, scratch.inner), down);
   }

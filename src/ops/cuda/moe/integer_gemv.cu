@@ -128,7 +128,7 @@ SLUICE_DEVICE void accumulate_tile(const Tiles& tiles, int tile, const Quantized
   }
 }
 
-template <bool kGated, int kPicks>
+template <bool kGated, int kPicks, bool kAdapted = false>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
     expert_gemv_kernel(ExpertMlpArgs args, Scratch scratch) {
   __shared__ float accumulators[kPicks][kStrips * kStripRows][kExpertAccumulators + 1];
@@ -161,6 +161,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
     if (member == warp_index()) own_pick = group.picks[member];
   }
   pdl_wait();
+  [[maybe_unused]] Bf16 update{};  // of this lane's weight row
+  if constexpr (kAdapted) {
+    const int block = (2 * own_pick + lane / kHalfStripRows % 2) * gridDim.x + blockIdx.x;
+    update.bits =
+        __ldcg(&args.update[block * kNvfp4Block + lane / kStripRows * kHalfStripRows + lane % kHalfStripRows].bits);
+  }
 
   float sums[kPicks][2 * kStrips] = {};
   stream.for_each([&](const auto& tiles, int tile) { accumulate_tile(tiles, tile, blocks, group.count, sums); });
@@ -185,7 +191,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
       if (i < half) folded[i] += folded[i + half];
     }
   }
-  const float sum = folded[0] * scale;
+  float sum = folded[0] * scale;
+  if constexpr (kAdapted) sum += to_float(update);
   if constexpr (kGated) {
     constexpr unsigned kGateLanes = 0x00FF00FF;
     const float up = __shfl_down_sync(kWholeWarp, sum, kHalfStripRows);
@@ -197,16 +204,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
       args.out[block * kNvfp4Block + column] = inner;
     } else {
       store_quantized(inner, column, kGateLanes, scratch.inner[block]);
+      if constexpr (kAdapted) args.inner[block * kNvfp4Block + column] = inner;
     }
   } else {
     args.out[own_pick * matrix.shape.rows + first_strip * kStripRows + lane] = to_bf16(sum);
   }
 }
 
-template <bool kGated>
+template <bool kGated, bool kAdapted = false>
 void launch_gemv(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch) {
   const dim3 blocks((kGated ? args.shape.gate_up : args.shape.down).strips() / kStrips, args.rows * args.picks_per_row);
-  launch(context, args.rows == 1 ? expert_gemv_kernel<kGated, 1> : expert_gemv_kernel<kGated, kRowsPerExpertRead>,
+  launch(context,
+         args.rows == 1 ? expert_gemv_kernel<kGated, 1, kAdapted>
+                        : expert_gemv_kernel<kGated, kRowsPerExpertRead, kAdapted>,
          {blocks, kWarps * kWarpSize}, args, scratch);
 }
 
@@ -224,7 +234,7 @@ void expert_gemv(const Context& context, const ExpertMlpArgs& args) {
       args.rows * (from_inner ? args.picks_per_row * args.shape.inner_width() : args.shape.hidden_width());
   launch(context, quantize_kernel, {dim3(ceil_div(values, kQuantizeThreads)), kQuantizeThreads}, args.input, values,
          from_inner ? scratch.inner : scratch.input);
-  if (!from_inner) launch_gemv<true>(context, args, scratch);
+  if (!from_inner) (args.is_adapted() ? launch_gemv<true, true> : launch_gemv<true>)(context, args, scratch);
   if (args.part != ExpertPart::kGated) launch_gemv<false>(context, args, scratch);
 }
 

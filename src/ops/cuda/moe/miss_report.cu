@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args)
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
   args.host.signals->swiglu = work.swiglu;
+  args.host.signals->adapted = work.is_adapted();
   const uint32_t post = __ldcg(&args.device.state->posts) + 1;
   args.device.state->posts = post;
   send_to_host(args.host.signals->posted, post);
@@ -135,6 +136,7 @@ __global__ void __launch_bounds__(kCollectThreads) collect_kernel(MissReportArgs
     if (!answered && !await_host(args, args.host.signals->finished)) return report_time_out(args);
     answered = true;
     pdl_release();
+    if (work.is_adapted()) copy_row(work.inner, args.host.inner, pick, work.shape.inner_width());
     if (__ldcg(addresses(plan.down()) + expert) != 0) {
       copy_row(args.device.inner, args.host.inner, pick, work.shape.inner_width());
     } else {

@@ -109,6 +109,42 @@ struct RouteArguments {
   int own_experts;
 };
 
+// Of ops/low_rank.h, to which ../../low_rank.cpp holds them.
+const int kRankMultiple = 8;
+const int kUpdateTile = 128;
+const int kMaxLowRankParts = 5;
+const int kLowRankBytes = 136;
+const int kLowRankPartsOffset = 16;
+const int kLowRankPartBytes = 24;
+const int kAddToFloat = 1;
+const int kSetBf16 = 2;
+
+struct LowRankArguments {
+  Strided inputs;
+  Strided hidden;
+  Strided outputs;
+  Address adapters;
+  Address row_adapters;
+  Address picks;
+  Address tokens;
+  int picks_per_row;
+  int picks_per_input;
+  int experts;
+  int kind;  // an UpdateOutput
+};
+
+struct ActivateArguments {
+  Strided sums;
+  Strided update;
+  Strided outputs;
+  Address picks;
+  Address slots;
+  float alpha;
+  float limit;
+  float offset;
+  int interleaved;
+};
+
 struct ReadMemoryArguments {
   Address memory;
   Address sink;
@@ -201,7 +237,7 @@ struct SelectBlocksArguments {
   Strided queries;
   Address scores;  // [query][max_blocks], from first_query on
   Address selection;
-  int first_query;  // query q is head q mod kv_heads of row q / kv_heads
+  int first_query;       // query q is head q mod kv_heads of row q / kv_heads
   int queries_together;  // in one pass over the keys; all of one sequence
   int query_count;
   int workgroups_per_pass;

@@ -1,0 +1,21 @@
+// Finds a row's LowRank of ops/low_rank.h.
+
+// Null for a row that has none.
+Address adapter_of(int row) {
+  const int place = args.row_adapters == kNull ? 0 : load_int(args.row_adapters, row / args.picks_per_row);
+  return place < 0 ? kNull : row_of(args.adapters, place, kLowRankBytes);
+}
+
+int expert_of(int row) { return args.picks == kNull ? 0 : load_int(args.picks, row); }
+
+// Adds the products of eight bf16 values with eight others.
+vec4 add_products(vec4 sums, uvec4 left, uvec4 right) {
+  precise const vec4 result =
+      (sums + from_bf16s(left.xy) * from_bf16s(right.xy)) + from_bf16s(left.zw) * from_bf16s(right.zw);
+  return result;
+}
+
+float total_of(vec4 sums) {
+  precise const float total = (sums.x + sums.y) + (sums.z + sums.w);
+  return total;
+}
