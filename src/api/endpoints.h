@@ -39,10 +39,12 @@ struct ApiRequest {
   std::chrono::steady_clock::time_point arrived = std::chrono::steady_clock::now();
   std::string id;  // the end of the path, on a route that ends in {id}
   Caller caller;
+  std::string query;  // of the URL, as it was sent
 };
 
-// The slowest thing that preparing will do, from the quickest to the slowest. The media's kinds are MediaWork's.
-enum class Preparation { kNone, kFewImages, kGrammar, kImages, kVideos };
+// The slowest thing that preparing will do, from the quickest to the slowest. The media's kinds are MediaWork's,
+// and kControl is an admin route's wait for the engine.
+enum class Preparation { kNone, kFewImages, kGrammar, kImages, kVideos, kControl };
 
 template <typename Result>
 struct Parsed {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <limits>
@@ -14,6 +15,8 @@
 #include "api/request/memory.h"
 #include "api/request/unknown_fields.h"
 #include "api/responses/store.h"
+#include "api/rollout/adapter_names.h"
+#include "api/rollout/settings.h"
 #include "checkpoint/config/config.h"
 #include "engine/generator.h"
 #include "media/media_reader.h"
@@ -49,7 +52,14 @@ struct ServedModel {
   std::unique_ptr<media::MediaReader> media;  // null if not even documents are read
   std::string weights = "trained";            // or "pocket" or "random", for the web page to say so
   std::unique_ptr<RequestMemory> request_memory = std::make_unique<RequestMemory>();
+  RolloutSettings rollout;
 
+  // Of the base model.
+  bool has_name(std::string_view asked) const { return asked == name || std::ranges::count(aliases, asked) > 0; }
+  // What a reply gives as its `model`.
+  const std::string& name_with(const NamedAdapter& adapter) const { return adapter.loaded ? adapter.name : name; }
+
+  mutable AdapterNames adapters;
   mutable std::mutex admitting;
   mutable std::atomic<int> replies_in_progress = 0;
   mutable Metrics metrics;

@@ -107,6 +107,7 @@ Json to_json(const BenchResult& result) {
       {"runs", result.rates},
       {"seconds", result.timing.seconds},
       {"share_of_limit", result.least_seconds > 0 ? Json(result.least_seconds / result.timing.seconds) : Json()}};
+  if (result.share_of_base) entry["adapter_share_of_base"] = *result.share_of_base;
   if (result.test == "decode") {
     const StepProfile step(result);
     entry["miss_rate"] = miss_rate(result);
@@ -173,6 +174,8 @@ void print_table(const BenchReport& report) {
         result.least_seconds > 0 ? fmt::format("{:.0f}%", 100 * result.least_seconds / result.timing.seconds) : "-",
         fmt::format("{:.1f} to {:.1f}", result.rates.front(), result.rates.back()));
     fmt::print("    {}\n", detail_of(result));
+    if (result.share_of_base)
+      fmt::print("    with the adapter: {:.0f}% of the base's speed\n", 100 * *result.share_of_base);
   }
   constexpr std::string_view kRound = "{:<12} {:>7} {:>7} {:>14}\n";
   if (!report.agent_turns.empty()) fmt::print(kRound, "agent", "prompt", "cached", "first token, s");

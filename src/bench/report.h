@@ -23,6 +23,7 @@ struct BenchResult {
   std::optional<TurnTiming> turns;
   DraftMode mode;
   double times_plain = 1;
+  std::optional<double> share_of_base;  // of its speed, for a run with an adapter
 
   double median() const { return (rates[(rates.size() - 1) / 2] + rates[rates.size() / 2]) / 2; }
 };

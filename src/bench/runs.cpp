@@ -177,7 +177,8 @@ void BenchRuns::submit(const Conversation& conversation, int prompt_tokens, int 
        .sampling = {defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, conversation.seed},
        .max_tokens = max_tokens,
        .media = conversation.media,
-       .draft_depth = conversation.drafts ? std::nullopt : std::optional(0)},
+       .draft_depth = conversation.drafts ? std::nullopt : std::optional(0),
+       .adapter = adapter_},
       stream, simulation_, conversation.script);
 }
 

@@ -89,6 +89,8 @@ class BenchRuns {
   // Runs that start from one value route alike, so that they can be compared closely.
   uint64_t routings() const { return routings_; }
   void set_routings(uint64_t routings) { routings_ = routings; }
+  // For the runs that follow; null for the base model.
+  void use_adapter(std::shared_ptr<const engine::Adapter> adapter) { adapter_ = std::move(adapter); }
   // A prompt that arrives while one stream is running.
   SharedTiming prefill_beside_stream(int prompt_tokens, int context_tokens, int timed_tokens);
   // An agent with a long history takes a turn, waits for three sub-agents that share a preamble, and takes two more.
@@ -108,6 +110,7 @@ class BenchRuns {
   engine::Generator& generator_;
   const checkpoint::Checkpoint& checkpoint_;
   Simulation* simulation_;
+  std::shared_ptr<const engine::Adapter> adapter_;
   ThreadPool pool_;
   uint64_t conversations_ = 0;
   uint64_t routings_ = 0;

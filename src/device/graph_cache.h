@@ -18,7 +18,7 @@ class GraphCache {
   explicit GraphCache(Device& device) : device_(device) {}
 
   // Queues `work`, which must be as Device::capture() wants it and depend on the host for those two numbers alone.
-  void run(int rows, const std::function<void()>& work, int variant = 0) {
+  void run(int rows, const std::function<void()>& work, int64_t variant = 0) {
     if (rows > kMaxGraphRows) return work();
     if (!graphs_.contains({rows, variant}) && is_full()) {
       graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& entry) { return entry.second.last_run; }));
@@ -43,7 +43,7 @@ class GraphCache {
   };
 
   Device& device_;
-  std::map<std::pair<int, int>, Entry> graphs_;
+  std::map<std::pair<int, int64_t>, Entry> graphs_;
   uint64_t runs_ = 0;
 };
 

@@ -43,7 +43,14 @@ void check_logits_params(const LogitsParams& params, int vocabulary) {
   require(std::abs(params.presence_penalty) <= 2, "presence_penalty", "must be from -2 to 2");
 }
 
-// Throws InvalidInput, naming the field, for a value that cannot be used. It does not look at the media.
+// An adapter's pages are its own. A client's salt is UTF-8, and so never starts with this byte.
+void salt_with_adapter(GenerationRequest& request) {
+  if (!request.adapter) return;
+  request.cache_salt = '\xFE' + to_hex(Digester().value(request.adapter->digest).text(request.cache_salt).finish());
+}
+
+}  // namespace
+
 void check_request(const GenerationRequest& request, int window, int vocabulary) {
   require(!request.prompt.empty(), "prompt", "must not be empty");
   require(request.max_tokens >= 0, "max_tokens", "must not be negative");
@@ -65,8 +72,6 @@ void check_request(const GenerationRequest& request, int window, int vocabulary)
   check_count(request.draft_depth, "draft_depth", kMaxDrafts);
   check_logits_params(request.logits_params, vocabulary);
 }
-
-}  // namespace
 
 Engine::Engine(std::unique_ptr<ops::Backend> backend, std::unique_ptr<model::Model> model,
                std::unique_ptr<CacheFolder> folder, std::vector<MemoryUse> memories,
@@ -105,6 +110,8 @@ std::string Engine::device() const {
 
 void Engine::check(const GenerationRequest& request) const {
   check_request(request, window(), vocabulary());
+  require(!request.routed_experts_start || (model_->limits().keeps_picks && *request.routed_experts_start >= 0),
+          "routed_experts_prompt_start", "must not be negative, and needs --enable-return-routed-experts");
   if (request.media.empty()) return;
   if (model_->media() == nullptr) throw InvalidInput("media", "media needs a vision tower, and none is loaded");
   model_->media()->check(request.media, request.prompt);
@@ -114,36 +121,71 @@ std::optional<VisionInput> Engine::vision() const {
   return model_->media() == nullptr ? std::nullopt : std::optional(model_->media()->input());
 }
 
+RequestId Engine::next_id() {
+  static std::atomic<RequestId> last = 0;
+  return ++last;
+}
+
 RequestId Engine::submit(GenerationRequest request, Listener listener) {
+  const RequestId id = next_id();
+  submit_as(id, std::move(request), std::move(listener));
+  return id;
+}
+
+void Engine::submit_as(RequestId id, GenerationRequest request, Listener listener) {
   check(request);
+  salt_with_adapter(request);
   request.max_tokens = std::min(request.max_tokens, window() - static_cast<int>(request.prompt.size()));
   if (!request.draft_depth) request.draft_depth = model_->limits().draft_depth;
   if (const auto divergence = recent_prompts_.note(request.prompt, request.cache_salt)) {
     log_info(fmt::format("prefix cache: a prompt of {} tokens diverges at token {} from the closest earlier one, of {}",
                          request.prompt.size(), divergence->at, divergence->earlier_size));
   }
-  const RequestId id = ++last_id_;
   Sequence sequence(id, std::move(request), watchdog_.guard(std::move(listener)));
   const std::lock_guard lock(mutex_);
   arrivals_.push_back(std::move(sequence));
   wake_.notify_one();
-  return id;
 }
 
-void Engine::cancel(RequestId id) {
+void Engine::end_request(RequestId id, FinishReason reason) {
   const std::lock_guard lock(mutex_);
-  cancellations_.push_back(id);
+  cancellations_.emplace_back(id, reason);
   wake_.notify_one();
 }
 
-void Engine::prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) {
-  if (std::ssize(prompt) >= window() || prompt.size() < kBlockTokens) return;
-  GenerationRequest request{
-      .prompt = std::move(prompt), .cache_salt = std::move(cache_salt), .media = std::move(media)};
+void Engine::between_iterations(const std::function<void()>& work) {
+  std::unique_lock lock(mutex_);
+  std::future<void> done = tasks_.emplace_back(work).get_future();
+  wake_.notify_one();
+  lock.unlock();
+  done.get();
+}
+
+void Engine::set_frozen(bool frozen) {
+  between_iterations([this, frozen] { frozen_ = frozen; });
+}
+
+void Engine::drop_preparations() {
+  between_iterations([this] { scheduler_.drop_preparations(); });
+}
+
+Digest Engine::load_adapter(int slot, const std::string& source, int threads) {
+  if (!group_) return adapters()->load(slot, source, threads);
+  Digest digest{};
+  between_iterations([&] {
+    watchdog_.set_busy(false);  // a slow disk is no stall, and the ranks watch each other
+    digest = group_->commands().load_adapter(*adapters(), slot, source, threads);
+  });
+  return digest;
+}
+
+void Engine::prepare(GenerationRequest request) {
+  if (std::ssize(request.prompt) >= window() || request.prompt.size() < kBlockTokens) return;
   check(request);
+  salt_with_adapter(request);
   recent_prompts_.note(request.prompt, request.cache_salt);
   request.prompt = std::vector(request.prompt.begin(), request.prompt.end() - request.prompt.size() % kBlockTokens);
-  Sequence sequence(++last_id_, std::move(request), [](const GenerationUpdate&) {});
+  Sequence sequence(next_id(), std::move(request), [](const GenerationUpdate&) {});
   const std::lock_guard lock(mutex_);
   preparations_.push_back(std::move(sequence));
   wake_.notify_one();
@@ -177,28 +219,32 @@ bool Engine::collect() {
   std::unique_lock lock(mutex_);
   stats_ = scheduler_.stats();
   ended_transfers_ = stats_.pages_from_host + stats_.pages_from_disk + stats_.pages_to_disk + stats_.disk_failures;
-  const bool has_work = !fault_ && !watchdog_.fault() && !scheduler_.idle();
+  const bool has_work = !fault_ && !watchdog_.fault() && !frozen_ && !scheduler_.idle();
   watchdog_.set_busy(has_work);
   wake_.wait(lock, [&] {
-    return has_work || stopping_ || !arrivals_.empty() || !preparations_.empty() || !cancellations_.empty();
+    return has_work || stopping_ || !arrivals_.empty() || !preparations_.empty() || !cancellations_.empty() ||
+           !tasks_.empty();
   });
   watchdog_.set_busy(true);
   std::vector<Sequence> arrivals = std::exchange(arrivals_, {});
   std::vector<Sequence> preparations = std::exchange(preparations_, {});
-  const std::vector<RequestId> cancellations = std::exchange(cancellations_, {});
+  const auto cancellations = std::exchange(cancellations_, {});
+  std::vector<std::packaged_task<void()>> tasks = std::exchange(tasks_, {});
   stats_.waiting += static_cast<int>(arrivals.size());
   const bool stopping = stopping_;
   lock.unlock();  // listeners may call back
   for (Sequence& sequence : arrivals) scheduler_.add(std::move(sequence));
   for (Sequence& sequence : preparations) scheduler_.prepare(std::move(sequence));
-  for (const RequestId id : cancellations) scheduler_.cancel(id);
+  for (const auto& [id, reason] : cancellations) scheduler_.cancel(id, reason);
+  for (std::packaged_task<void()>& task : tasks) task();
+  if (!tasks.empty()) watchdog_.set_busy(true);
   return !stopping;
 }
 
 void Engine::run() {
   while (collect()) {
     attempt([this] {
-      scheduler_.run_iteration();
+      frozen_ ? scheduler_.retire() : scheduler_.run_iteration();
       if (folder_) folder_->save_heat_now_and_then(*model_);
     });
   }

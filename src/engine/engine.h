@@ -13,6 +13,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -26,6 +27,9 @@
 #include "engine/watchdog.h"
 
 namespace sluice::engine {
+
+// Throws InvalidInput, naming the field, for a value that cannot be used. It does not look at the media.
+void check_request(const GenerationRequest& request, int window, int vocabulary);
 
 class Engine final : public Generator {
  public:
@@ -41,8 +45,8 @@ class Engine final : public Generator {
   Engine& operator=(const Engine&) = delete;
 
   RequestId submit(GenerationRequest request, Listener listener) override;
-  void cancel(RequestId id) override;
-  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) override;
+  void cancel(RequestId id) override { end_request(id, FinishReason::kCancelled); }
+  void prepare(GenerationRequest request) override;
   int window() const override { return model_->limits().window; }
   int concurrency(int tokens) const override;
   int vocabulary() const override { return model_->config().vocabulary; }
@@ -53,8 +57,22 @@ class Engine final : public Generator {
   Placement placement() const override { return {memories_, model_->expert_map()}; }
   std::optional<std::string> fault() const override;
 
- private:
+  // For a ControlledEngine. Ids are unique in the process, so that a request can have one before it has an engine.
+  static RequestId next_id();
   void check(const GenerationRequest& request) const;
+  void submit_as(RequestId id, GenerationRequest request, Listener listener);
+  void abort(RequestId id) { end_request(id, FinishReason::kAborted); }
+  model::AdapterStore* adapters() const { return model_->adapters(); }  // or null
+  // These three wait for the engine's thread. While it is frozen, requests can come and end, but nothing runs.
+  void set_frozen(bool frozen);
+  void drop_preparations();
+  // As AdapterStore::load(), on every rank. A lone rank goes on serving meanwhile.
+  Digest load_adapter(int slot, const std::string& source, int threads);
+
+ private:
+  void end_request(RequestId id, FinishReason reason);
+  // Waits for the engine's thread to call `work`, and throws what that throws.
+  void between_iterations(const std::function<void()>& work);
   void run();
   // Runs `work` unless the engine has failed. An exception from it is such a failure, and ends every request.
   void attempt(const std::function<void()>& work);
@@ -72,12 +90,13 @@ class Engine final : public Generator {
   std::atomic<uint64_t> ended_transfers_ = 0;  // of pages, which count as progress beside the model's work
   Watchdog watchdog_;
   RecentPrompts recent_prompts_;
-  std::atomic<RequestId> last_id_ = 0;
+  bool frozen_ = false;  // only the engine's thread uses it
 
-  mutable std::mutex mutex_;  // guards the six below
+  mutable std::mutex mutex_;  // guards the seven below
   std::vector<Sequence> arrivals_;
   std::vector<Sequence> preparations_;
-  std::vector<RequestId> cancellations_;
+  std::vector<std::pair<RequestId, FinishReason>> cancellations_;
+  std::vector<std::packaged_task<void()>> tasks_;
   EngineStats stats_;
   std::optional<std::string> fault_;
   bool stopping_ = false;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "base/digest.h"
 #include "base/numeric.h"
 #include "base/shared_list.h"
 #include "types/media_segment.h"
@@ -17,6 +18,14 @@
 #include "types/tokens.h"
 
 namespace sluice::engine {
+
+class Control;  // in engine/rollout/control.h
+
+// A LoRA adapter that is loaded. Its slot is free again once nothing holds this.
+struct Adapter {
+  int slot = 0;
+  Digest digest{};  // of its content
+};
 
 struct SamplingParams {
   float temperature = 1;  // 0 takes the likeliest token
@@ -68,9 +77,19 @@ struct GenerationRequest {
   // Told before each prefill batch that has a part of the prompt, and after each of its layers. It runs as a
   // Generator::Listener does.
   std::function<void(PrefillProgress)> on_prefill;
+  std::shared_ptr<const Adapter> adapter;  // or null, for the base model
+
+  // For trainers.
+  std::string label;                // by which Control::abort() knows it
+  bool processed_logprobs = false;  // the reply's come after LogitsParams, temperature and filters
+  bool sampling_masks = false;
+  // Asks for the routed experts from this position on, whose rows the prefix cache then cannot supply. The engine must
+  // have been started to keep them.
+  std::optional<int> routed_experts_start;
 };
 
-// Log-probabilities are the model's own, before LogitsParams, temperature and filters. The likeliest token has rank 1.
+// Log-probabilities are by default the model's own, before LogitsParams, temperature and filters. The likeliest token
+// has rank 1.
 struct TokenScore {
   TokenId id = 0;
   float logprob = 0;
@@ -78,11 +97,13 @@ struct TokenScore {
 };
 
 struct ScoredToken {
-  TokenScore token;             // only `id` is set unless log-probabilities were asked for
-  std::vector<TokenScore> top;  // likeliest first
+  TokenScore token;                    // only `id` is set unless log-probabilities were asked for
+  std::vector<TokenScore> top;         // likeliest first
+  std::vector<TokenId> sampling_mask;  // if asked for: the tokens that it was drawn from, in order
 };
 
-enum class FinishReason { kStop, kLength, kCancelled, kError };
+// A request that is aborted keeps its tokens, unlike one that is cancelled.
+enum class FinishReason { kStop, kLength, kCancelled, kError, kAborted };
 
 // What a request has gained since its last update.
 struct GenerationUpdate {
@@ -91,6 +112,8 @@ struct GenerationUpdate {
   std::vector<ScoredToken> tokens;
   std::optional<FinishReason> finish;  // set in the last update, which every accepted request gets
   std::string error;                   // with kError
+  // If asked for: [position][layer][pick], up to the position before the newest token.
+  std::vector<uint16_t> routed_experts;
 };
 
 // How the engine stood after its last iteration. The 64-bit counts only grow.
@@ -130,7 +153,8 @@ class Generator {
   // Does nothing if the request has ended.
   virtual void cancel(RequestId id) = 0;
   // Prefills the start of a likely prompt into the prefix cache, if there is ever time when no request is running.
-  virtual void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) = 0;
+  // The request has only its prompt, salt, media and adapter.
+  virtual void prepare(GenerationRequest request) = 0;
 
   virtual int window() const = 0;  // the most tokens in a prompt and its reply together
   // How many requests of `tokens` tokens, reply included, can run at once with none made to wait.
@@ -144,6 +168,7 @@ class Generator {
   virtual Placement placement() const { return {}; }
   // Set once the device has failed; from then on every request ends with this error.
   virtual std::optional<std::string> fault() const = 0;
+  virtual Control* control() { return nullptr; }  // if it was started with adapters, or to be controlled
 };
 
 }  // namespace sluice::engine

@@ -5,6 +5,7 @@
 
 #include "base/units.h"
 #include "checkpoint/sharding/shard.h"
+#include "model/lora/layout.h"
 #include "ops/kv_layout.h"
 
 namespace sluice::model {
@@ -42,6 +43,10 @@ struct EngineOptions {
   LowVramUse low_vram = LowVramUse::kAuto;
   bool self_test = true;                     // at start-up, of what has not been run on such a GPU
   std::optional<std::string> routing_trace;  // a file to record; only for a lone rank
+
+  model::AdapterRoom adapters;  // no slots, by default
+  bool controlled = false;      // it has a Control, as it does with adapters
+  bool keeps_picks = false;     // for requests that ask for their routed experts; needs a single stage
 
   checkpoint::RankLayout ranks;
   int rank_timeout_seconds = 60;

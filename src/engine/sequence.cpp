@@ -24,8 +24,10 @@ Sequence::Sequence(RequestId id, GenerationRequest request, Generator::Listener 
     : id_(id),
       request_(std::move(request)),
       listener_(std::move(listener)),
-      prompt_size_(static_cast<int>(request_.prompt.size())) {
+      prompt_size_(static_cast<int>(request_.prompt.size())),
+      first_pick_position_(request_.routed_experts_start.value_or(0)) {
   if (!request_.prompt_logprobs) keys_ = memory::block_keys(request_.prompt, request_.cache_salt, request_.media);
+  if (wants_picks()) keys_.resize(std::min<size_t>(keys_.size(), first_pick_position_ / kBlockTokens));
 }
 
 std::span<const TokenId> Sequence::tokens(int first, int count) const {
@@ -79,6 +81,28 @@ void Sequence::set_drafts(std::span<const TokenId> drafts) {
   if (logits_processor_ && !drafts.empty()) logits_processor_->look_ahead(drafts);
 }
 
+// A rejected draft's picks are overwritten by those of the token that takes its place.
+void Sequence::note_picks(int first, int rows, std::span<const int32_t> picks) {
+  picks_per_position_ = static_cast<int>(picks.size()) / rows;
+  const size_t width = picks_per_position_;
+  const int skipped = std::max(first_pick_position_ - first, 0);
+  if (skipped >= rows) return;
+  const size_t start = (first + skipped - first_pick_position_) * width;
+  picks = picks.subspan(skipped * width);
+  picks_.resize(std::max(picks_.size(), start + picks.size()));
+  std::ranges::copy(picks, picks_.data() + start);
+}
+
+void Sequence::deliver() {
+  const int noted = static_cast<int>(picks_.size() / picks_per_position_);
+  const int positions = std::clamp(size() - 1 - first_pick_position_, 0, noted);
+  const auto end = picks_.begin() + ptrdiff_t{positions} * picks_per_position_;
+  pending_.routed_experts.assign(picks_.begin(), end);
+  picks_.erase(picks_.begin(), end);
+  first_pick_position_ += positions;
+  listener_(std::exchange(pending_, {}));
+}
+
 bool Sequence::wants_prefill_logits(int position) const {
   if (position + 1 < prompt_size_) return request_.prompt_logprobs && position >= scored_rows_;
   return size() == prompt_size_ && request_.max_tokens > 0;
@@ -104,7 +128,7 @@ int Sequence::accept(int position, std::span<const ops::SampleResult> results, i
     ops::SampleResult result = results[place];
     if (result.finite == 0) {
       // The tokens before it would have been delivered without drafts.
-      if (place > 0) listener_(std::exchange(pending_, {}));
+      if (place > 0) deliver();
       finish(FinishReason::kError, fmt::format("the model gave non-finite logits after position {}", position + place));
       return place;
     }
@@ -116,21 +140,22 @@ int Sequence::accept(int position, std::span<const ops::SampleResult> results, i
     if (missed_draw_) break;
     const bool is_draft = place < verified;
     if (is_draft) result.token = drafts[place];
-    if (const std::optional<FinishReason> ending = append(result)) {
+    if (const std::optional<FinishReason> ending = append(result, place)) {
       finish(*ending);
       return place;
     }
     if (is_draft) continue;
     if (logits_processor_) logits_processor_->advance(std::span(reply_).last(place + 1));
-    listener_(std::exchange(pending_, {}));
+    deliver();
     return place;
   }
   return 0;
 }
 
-std::optional<FinishReason> Sequence::append(const ops::SampleResult& result) {
+std::optional<FinishReason> Sequence::append(const ops::SampleResult& result, int place) {
   reply_.push_back(result.token);
   pending_.tokens.push_back(scored_token(result));
+  if (wants_sampling_masks()) pending_.tokens.back().sampling_mask = std::move(sampling_masks[place]);
   if (std::ranges::count(request_.stop_tokens, result.token) > 0) return FinishReason::kStop;
   return size() >= greatest_size() ? std::optional(FinishReason::kLength) : std::nullopt;
 }
@@ -144,7 +169,7 @@ void Sequence::finish(FinishReason reason, std::string error) {
   if (reason == FinishReason::kError || reason == FinishReason::kCancelled) pending_ = {};
   pending_.finish = reason;
   pending_.error = std::move(error);
-  listener_(std::move(pending_));
+  deliver();
 }
 
 }  // namespace sluice::engine

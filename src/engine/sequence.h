@@ -31,6 +31,7 @@ class Sequence {
   int greatest_size() const { return prompt_size_ + request_.max_tokens; }
   int priority() const { return request_.priority; }
   std::span<const PlacedMedia> media() const { return request_.media; }
+  int adapter_slot() const { return request_.adapter ? request_.adapter->slot : model::kNoAdapter; }
   bool finished() const { return finished_; }
 
   // The keys of the blocks that it shares through the prefix cache: none if every prompt token is to be scored.
@@ -60,6 +61,12 @@ class Sequence {
   void set_drafts(std::span<const TokenId> drafts);
   std::span<const TokenId> drafts() const { return drafts_; }
 
+  bool wants_processed_logprobs() const { return request_.processed_logprobs && request_.logprobs; }
+  bool wants_sampling_masks() const { return request_.sampling_masks; }
+  bool wants_picks() const { return request_.routed_experts_start.has_value(); }
+  // The routed experts of some positions that have just been run, before their results are accepted.
+  void note_picks(int first, int rows, std::span<const int32_t> picks);
+
   // Whether the row at `position` is the one that draws the next token.
   bool draws_at(int position) const { return position + 1 == size(); }
   // Whether the prefill row at `position` has a result that has not been taken yet.
@@ -80,7 +87,9 @@ class Sequence {
   bool prefilling() const { return runnable() && computed < prompt_size_; }
   bool decoding() const { return runnable() && !prefilling() && !needs_block(); }
   bool needs_block() const { return block_table.size() * kBlockTokens < size(); }
-  model::TokenRun run(int first, int rows) const { return {tokens(first, rows), first, slot, id_, media()}; }
+  model::TokenRun run(int first, int rows) const {
+    return {tokens(first, rows), first, slot, id_, media(), adapter_slot()};
+  }
 
   // The first position from `position` on that has to be run, given the rows that `rows_of` says a block has. The last
   // position always has to be, since the next token comes from it.
@@ -105,11 +114,13 @@ class Sequence {
   int computed = 0;             // while it runs, the leading positions that need not be run
   bool in_prefill = false;      // the prefill batch in progress writes to its pages
   DraftHistory draft_history;
-  int drafted_at = 0;  // its size at the last draft
+  int drafted_at = 0;                                // its size at the last draft
+  std::vector<std::vector<TokenId>> sampling_masks;  // of the draws that accept() is about to get, if it wants them
 
  private:
   // Returns how the token ends the reply, if it does.
-  std::optional<FinishReason> append(const ops::SampleResult& result);
+  std::optional<FinishReason> append(const ops::SampleResult& result, int place);
+  void deliver();
 
   RequestId id_;
   GenerationRequest request_;
@@ -123,6 +134,9 @@ class Sequence {
   std::optional<LogitsProcessor> logits_processor_;
   std::vector<TokenId> drafts_;
   bool missed_draw_ = false;
+  std::vector<uint16_t> picks_;  // that are yet to be delivered
+  int first_pick_position_;
+  int picks_per_position_ = 1;
   GenerationUpdate pending_;
   bool finished_ = false;
 };

@@ -224,6 +224,7 @@ class Planner {
     } else if (gpu_ && !device_.limit && !required_.unified) {
       advice = "; --device cpu uses host memory instead";
     }
+    if (required_.adapter_bytes > 0) advice += "; lower --max-loras, --max-lora-rank or --max-expert-lora-rank";
     if (required_.tower_bytes > 0) advice += "; --language-model-only leaves out the vision tower";
     if (required_.request_bytes > default_request_bytes(required_.host_memory)) advice += "; lower --request-memory";
     const bool gpu_limited = gpu_ && device_.limit == required_.gpu_memory.limit;

@@ -57,6 +57,9 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
     lines.push_back(fmt::format("vision: the tower is {} of those weights, and encoded media has {} of host memory",
                                 format_bytes(required.tower_bytes), format_bytes(required.media_bytes)));
   }
+  if (required.adapter_bytes > 0) {
+    lines.push_back(fmt::format("adapters: their slots are {} of the weights", format_bytes(required.adapter_bytes)));
+  }
   if (required.request_bytes > 0) {
     lines.push_back(fmt::format("requests in progress have {} of host memory", format_bytes(required.request_bytes)));
   }

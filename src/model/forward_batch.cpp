@@ -11,20 +11,31 @@ namespace {
 
 constexpr size_t kRowInputs = 3;
 
+int kept_picks_per_row(const checkpoint::ModelConfig& config, const BatchLimits& limits) {
+  return limits.keeps_picks ? static_cast<int>(config.layers.size()) * config.experts_per_token : 0;
+}
+
 }  // namespace
 
 uint64_t ForwardBatch::bytes_needed(const checkpoint::ModelConfig& config, const BatchLimits& limits) {
-  return limits.rows * (2 * sizeof(Bf16) * config.hidden_width + sizeof(int32_t) * kRowInputs);
+  return limits.rows *
+         (2 * sizeof(Bf16) * config.hidden_width + sizeof(int32_t) * (kRowInputs + kept_picks_per_row(config, limits)));
 }
 
 ForwardBatch::ForwardBatch(device::Device& device, const checkpoint::ModelConfig& config, const BatchLimits& limits,
-                           std::unique_ptr<RouteTable> routes)
-    : config_(config),
+                           std::unique_ptr<RouteTable> routes, AdapterStore* adapters)
+    : device_(device),
+      config_(config),
       limits_(limits),
       routes_(std::move(routes)),
       inputs_(device, limits.rows * kRowInputs),
       residual_(device, static_cast<size_t>(limits.rows) * config.hidden_width),
-      normed_(device, residual_.size()) {}
+      normed_(device, residual_.size()) {
+  if (adapters != nullptr) adapters_.emplace(device, *adapters, limits.rows);
+  if (!limits.keeps_picks) return;
+  const std::vector<int32_t> zeros(static_cast<size_t>(limits.rows) * kept_picks_per_row(config, limits));
+  kept_picks_ = {device, zeros};
+}
 
 void ForwardBatch::assign(std::span<const TokenRun> runs) {
   count_ = 0;
@@ -54,6 +65,11 @@ void ForwardBatch::assign(std::span<const TokenRun> runs) {
     row += rows;
   }
   if (routes_) routes_->assign(runs);
+  if (adapters_) {
+    std::vector<int> slots;
+    for (const TokenRun& run : runs) slots.insert(slots.end(), run.tokens.size(), run.adapter);
+    adapters_->assign(std::move(slots));
+  }
   cut_chunks();
 }
 
@@ -65,7 +81,10 @@ TokenChunk ForwardBatch::chunk_of(int first, int rows, std::span<const ops::RowR
           .residual = rows_of(residual_.data()),
           .normed = rows_of(normed_.data()),
           .first_row = first,
-          .routes = routes_.get()};
+          .routes = routes_.get(),
+          .adapted = adapters_ ? adapters_->rows().from(first) : AdaptedRows{},
+          .kept_picks =
+              ops::View<int32_t>{kept_picks_.data(), count_, kept_picks_per_row(config_, limits_)}.slice(first, rows)};
 }
 
 void ForwardBatch::cut_chunks() {
@@ -89,6 +108,14 @@ std::array<TokenChunk, 2> ForwardBatch::halves() const {
 void ForwardBatch::upload() {
   inputs_.upload(0, count_ * kRowInputs);
   if (routes_) routes_->upload();
+  if (adapters_) adapters_->upload();
+}
+
+std::vector<int32_t> ForwardBatch::picks(int first_row, int rows) const {
+  const size_t width = kept_picks_per_row(config_, limits_);
+  std::vector<int32_t> picks(rows * width);
+  device_.copy_now(picks.data(), kept_picks_.data() + first_row * width, picks.size() * sizeof(int32_t));
+  return picks;
 }
 
 }  // namespace sluice::model

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "checkpoint/config/config.h"
 #include "device/device.h"
+#include "model/lora/store.h"
 #include "model/routing_override.h"
 #include "ops/view.h"
 #include "types/media_segment.h"
@@ -19,6 +21,7 @@ struct TokenRun {
   int sequence = 0;
   RequestId request = 0;               // known to rank 0 alone
   std::span<const PlacedMedia> media;  // the whole prompt's
+  int adapter = kNoAdapter;            // its slot
 };
 
 // As many of a forward batch's rows as the operations take at once.
@@ -29,6 +32,8 @@ struct TokenChunk {
   ops::View<Bf16> normed;              // the next layer's input, or after the last one the head's
   int first_row = 0;                   // in its batch
   const RouteTable* routes = nullptr;  // or null, for the router's own
+  AdaptedRows adapted;
+  ops::View<int32_t> kept_picks;  // optional: each row's, layer by layer
 
   // Some scratch, with a row for each of the chunk's.
   template <typename T>
@@ -41,6 +46,7 @@ struct BatchLimits {
   ops::RowKind kind = ops::RowKind::kDecode;
   int rows = 0;
   int chunk_rows = 0;
+  bool keeps_picks = false;
 };
 
 // A batch of rows on its way through the decoder. It holds all that one layer hands to the next, so it can stop after
@@ -50,7 +56,7 @@ class ForwardBatch {
  public:
   static uint64_t bytes_needed(const checkpoint::ModelConfig& config, const BatchLimits& limits);
   ForwardBatch(device::Device& device, const checkpoint::ModelConfig& config, const BatchLimits& limits,
-               std::unique_ptr<RouteTable> routes);
+               std::unique_ptr<RouteTable> routes, AdapterStore* adapters);
 
   // Fills the batch's inputs in host memory, for upload(). The device must have finished with the last one.
   void assign(std::span<const TokenRun> runs);
@@ -62,11 +68,16 @@ class ForwardBatch {
   // A decode batch of several sequences in two parts, as even as they can be with no sequence in both.
   std::array<TokenChunk, 2> halves() const;
   Bf16* normed() const { return normed_.data(); }
+  int adapter_of(int row) const { return adapters_ ? adapters_->slot(row) : kNoAdapter; }
+  // The experts that the router picked for some rows of a finished batch, as [row][layer][pick]. A dense layer has
+  // zeros.
+  std::vector<int32_t> picks(int first_row, int rows) const;
 
  private:
   void cut_chunks();
   TokenChunk chunk_of(int first, int rows, std::span<const ops::RowRun> runs = {}) const;
 
+  device::Device& device_;
   const checkpoint::ModelConfig& config_;
   BatchLimits limits_;
   std::unique_ptr<RouteTable> routes_;  // or null
@@ -77,6 +88,8 @@ class ForwardBatch {
   device::MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences
   device::DeviceArray<Bf16> residual_;
   device::DeviceArray<Bf16> normed_;
+  std::optional<RowAdapters> adapters_;
+  device::DeviceArray<int32_t> kept_picks_;
 };
 
 }  // namespace sluice::model

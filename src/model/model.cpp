@@ -24,7 +24,8 @@ int lane_rows(const ModelLimits& limits) {
 TowerLimits tower_limits(const ModelLimits& limits) {
   return {.segment_rows = std::min(limits.media_rows, limits.window),
           .chunk_patches = round_up(2 * chunk_rows(limits), ops::kBlockPatches),
-          .on_host = limits.low_vram.has_value()};
+          .on_host = limits.low_vram.has_value(),
+          .adapter_rank = limits.adapters ? limits.adapters->room().rank : 0};
 }
 
 uint64_t tower_scratch_bytes(const checkpoint::Checkpoint& checkpoint, const ModelLimits& limits) {
@@ -59,10 +60,10 @@ DraftLimits draft_limits(const ModelLimits& limits) {
 }
 
 BatchLimits prefill_limits(const ModelLimits& limits) {
-  return {ops::RowKind::kPrefill, limits.prefill_rows, chunk_rows(limits)};
+  return {ops::RowKind::kPrefill, limits.prefill_rows, chunk_rows(limits), limits.keeps_picks};
 }
 BatchLimits decode_limits(const ModelLimits& limits) {
-  return {ops::RowKind::kDecode, limits.decode_rows, limits.decode_rows};
+  return {ops::RowKind::kDecode, limits.decode_rows, limits.decode_rows, limits.keeps_picks};
 }
 
 std::optional<memory::HostKvSizes> host_kv_sizes(const checkpoint::ModelConfig& config, const ModelLimits& limits) {
@@ -131,6 +132,10 @@ uint64_t Model::scratch_bytes(ops::Backend& backend, const checkpoint::Checkpoin
          Decoder::bytes_needed(config, limits.shard, lane_rows(limits)) +
          std::max(Decoder::bytes_needed(config, limits.shard, chunk_rows(limits)),
                   tower_scratch_bytes(checkpoint, limits)) +
+         Updater::bytes_needed(limits.adapters.get(), limits.decode_rows) +
+         Updater::bytes_needed(limits.adapters.get(), lane_rows(limits)) +
+         Updater::bytes_needed(limits.adapters.get(), chunk_rows(limits)) +
+         (limits.media_rows > 0 ? Tower::adapter_bytes(tower_limits(limits)) : 0) +
          Head::bytes_needed(config, limits.shard, limits.decode_rows) +
          PipelineSchedule::bytes_needed(config, limits.shard, most_chunk_rows(limits)) +
          ForwardBatch::bytes_needed(config, prefill_limits(limits)) +
@@ -152,12 +157,15 @@ Model::Model(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
       experts_(with_recorder(checkpoint, make_store(checkpoint, threads))),
       weights_(backend.device(), checkpoint, experts_->first_reads(),
                load_options(backend.device(), checkpoint, limits, threads), progress),
+      adapters_(limits.adapters
+                    ? std::make_unique<AdapterStore>(backend.device(), limits.adapters, limits.low_vram.has_value())
+                    : nullptr),
       cache_(backend.device(), page_layout(config_, limits.cache_format, limits.drafter), arena_, limits.pages,
              limits.sequences, max_blocks(limits), host_kv_sizes(config_, limits)),
       decoder_(backend, config_, limits_.shard, peers.collectives, weights_.dense(), *experts_, cache_,
-               limits.decode_rows),
+               limits.adapters.get(), limits.decode_rows),
       prefill_decoder_(backend, config_, limits_.shard, peers.collectives, weights_.dense(), *experts_, cache_,
-                       chunk_rows(limits), tower_scratch_bytes(checkpoint, limits)),
+                       limits.adapters.get(), chunk_rows(limits), tower_scratch_bytes(checkpoint, limits)),
       head_(backend, config_, limits_.shard, peers, weights_.dense().head, limits.candidates, limits.decode_rows),
       schedule_(backend.device(), config_, limits_.shard, peers.collectives, most_chunk_rows(limits),
                 limits.overlap_stages),
@@ -166,13 +174,14 @@ Model::Model(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
       graphs_(backend.device()) {
   if (lane_rows(limits) > 0) {
     lane_decoder_.emplace(backend, config_, limits_.shard, nullptr, weights_.dense(), *experts_, cache_,
-                          lane_rows(limits));
+                          limits.adapters.get(), lane_rows(limits));
     lane_event_ = backend.device().create_event();
   }
   if (limits.media_rows > 0) {
     media_ = std::make_unique<MediaFeed>(backend, checkpoint, tower_limits(limits), limits.media_rows,
-                                         prefill_decoder_.scratch(), threads);
+                                         prefill_decoder_.scratch(), threads, adapters_.get());
   }
+  if (adapters_) sampled_adapters_.emplace(backend.device(), *adapters_, limits.decode_rows);
   if (limits.drafter != nullptr) {
     const DraftTarget target{weights_.dense(), cache_, head_, static_cast<int>(config_.layers.size()),
                              limits.candidates};
@@ -184,9 +193,9 @@ Model::Model(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
 
 ForwardBatch Model::make_batch(const BatchLimits& limits) {
   device::Device& device = backend_.device();
-  if (limits_.routing == nullptr) return {device, config_, limits, nullptr};
+  if (limits_.routing == nullptr) return {device, config_, limits, nullptr, adapters_.get()};
   return {device, config_, limits,
-          limits_.routing->open(device, limits_.shard, peers_.collectives, limits.kind, limits.rows)};
+          limits_.routing->open(device, limits_.shard, peers_.collectives, limits.kind, limits.rows), adapters_.get()};
 }
 
 std::unique_ptr<experts::ExpertStore> Model::make_store(const checkpoint::Checkpoint& checkpoint, int threads) {
@@ -196,6 +205,7 @@ std::unique_ptr<experts::ExpertStore> Model::make_store(const checkpoint::Checkp
   experts::ExpertReader reader = make_expert_reader(checkpoint, threads, [this](uint64_t, uint64_t) { ++pulse_; });
   if (tiers.device_slots == 0)
     return experts::make_paged_store(backend_, std::move(layout), tiers.host_slots, std::move(reader));
+  limits_.offload.adapted = limits_.adapters && limits_.adapters->room().expert_rank > 0;
   return experts::make_offload_store(backend_, std::move(layout), tiers, arena_, chunk_rows(limits_),
                                      limits_.decode_rows, std::move(reader), limits_.offload);
 }
@@ -257,12 +267,28 @@ void Model::queue_step() {
   const int rows = decode_.rows();
   if (drafter_) drafter_->context().begin_step(rows);
   if (experts_->begin_step({rows, decode_.sequences(), lane_decoder_ ? 2 : 1}) == 2) return queue_lanes();
-  const auto work = [this, rows] {
+  const auto work = [this] {
     queue_inputs();
     for (int tick = 0; tick < schedule_.ticks(decode_); ++tick) queue_tick(decode_, decoder_, tick);
-    if (limits_.shard.stage() == 0) head_.project(decode_.normed(), rows);
+    if (limits_.shard.stage() == 0) project_step();
   };
-  experts_->can_be_captured() ? graphs_.run(rows, work) : work();
+  experts_->can_be_captured() ? graphs_.run(rows, work, graph_variant()) : work();
+}
+
+// A step with no adapter has the base's graph, whatever is loaded.
+int64_t Model::graph_variant(int of_lanes) const {
+  const AdapterMix* mix = decode_.chunks().front().adapted.mix;
+  return of_lanes + (mix == nullptr ? 0 : int64_t{mix->id} << 32);
+}
+
+void Model::project_step() {
+  head_.project(decode_.normed(), decode_.rows());
+  adapt_logits(decode_.chunks().front().adapted, decode_.normed(), decode_.rows());
+}
+
+void Model::adapt_logits(const AdaptedRows& adapted, const Bf16* normed, int rows) {
+  decoder_.updater().add(adapted, {SiteKind::kHead}, ops::RowKind::kDecode, {normed, rows, config_.hidden_width},
+                         {head_.logit_memory(), rows, head_.logit_stride()}, ops::UpdateOutput::kAddToFloat);
 }
 
 void Model::queue_inputs() {
@@ -284,7 +310,7 @@ void Model::queue_lanes() {
         tap(chunk, layer);
       }
     };
-    graphs_.run(decode_.rows(), work, 2 * halves[1].first_row + lane);
+    graphs_.run(decode_.rows(), work, graph_variant(2 * halves[1].first_row + lane));
   };
   queue_inputs();
   device.signal(*lane_event_);
@@ -295,7 +321,7 @@ void Model::queue_lanes() {
   device.signal(*lane_event_);
   use_lane(0);
   device.await(*lane_event_);
-  head_.project(decode_.normed(), decode_.rows());
+  project_step();
 }
 
 void Model::use_lane(int lane) {
@@ -377,6 +403,12 @@ void Model::submit_prefill_logits(std::span<const int32_t> rows, std::span<const
   head_.assign(requests);
   head_.upload();
   head_.project_rows(prefill_.normed(), rows);
+  if (!prefill_.chunks().front().adapted.has({SiteKind::kHead})) return;
+  std::vector<int> slots(rows.size());
+  std::ranges::transform(rows, slots.begin(), [this](int row) { return prefill_.adapter_of(row); });
+  sampled_adapters_->assign(std::move(slots));
+  sampled_adapters_->upload();
+  adapt_logits(sampled_adapters_->rows(), head_.chosen_rows(), static_cast<int>(rows.size()));
 }
 
 }  // namespace sluice::model

@@ -47,7 +47,9 @@ struct ModelLimits {
   checkpoint::RankShard shard;  // with other ranks, the checkpoint holds only this shard
   bool overlap_stages = true;   // as in model/parallel/pipeline_schedule.h; only if no rank has tiers
   std::optional<LowVram> low_vram;
-  std::optional<std::string> routing_trace;  // a file to record; only for a lone rank
+  std::optional<std::string> routing_trace;       // a file to record; only for a lone rank
+  std::shared_ptr<const AdapterLayout> adapters;  // or null. With low_vram, their slots are in host memory
+  bool keeps_picks = false;                       // for step_picks() and prefill_picks()
 };
 
 // The caller takes, claims and maps a row's page before running the row.
@@ -67,6 +69,7 @@ class Model {
   const ModelLimits& limits() const { return limits_; }
   const MediaFeed* media() const { return media_.get(); }  // null without a tower
   Drafter* drafter() { return drafter_.get(); }            // or null
+  AdapterStore* adapters() { return adapters_.get(); }     // or null
   memory::KvCache& cache() { return cache_; }
   memory::PageListener* page_listener() const { return peers_.listener; }  // or null
   // Takes the memory below cache().pages_spanned() from the expert cache. Call it between taking a page and using it.
@@ -101,6 +104,10 @@ class Model {
   // Of a row that the last call sampled. Any number of threads may ask at once.
   std::vector<float> logits(int row) const { return head_.logits(row); }
 
+  // As ForwardBatch::picks(), for the last step and the last prefill batch.
+  std::vector<int32_t> step_picks(int first_row, int rows) const { return decode_.picks(first_row, rows); }
+  std::vector<int32_t> prefill_picks(int first_row, int rows) const { return prefill_.picks(first_row, rows); }
+
   // Waits for what was queued.
   void wait() { backend_.device().synchronize(); }
 
@@ -115,6 +122,9 @@ class Model {
   void queue_step();
   void queue_inputs();
   void queue_lanes();
+  void project_step();
+  void adapt_logits(const AdaptedRows& adapted, const Bf16* normed, int rows);
+  int64_t graph_variant(int of_lanes = 0) const;
   void use_lane(int lane);
   void queue_tick(const ForwardBatch& batch, Decoder& decoder, int tick);
   void tap(const TokenChunk& chunk, int layer);
@@ -133,6 +143,8 @@ class Model {
   int claimed_pages_ = 0;
   std::unique_ptr<experts::ExpertStore> experts_;
   Weights weights_;
+  std::unique_ptr<AdapterStore> adapters_;
+  std::optional<RowAdapters> sampled_adapters_;  // of the prefill rows that go on to the head
   memory::KvCache cache_;
   Decoder decoder_;  // for decode, which must run while the vision tower borrows prefill's scratch
   Decoder prefill_decoder_;

@@ -10,6 +10,7 @@
 #include "api/anthropic/routes.h"
 #include "api/endpoints.h"
 #include "api/responses/routes.h"
+#include "api/rollout/routes.h"
 #include "base/strings.h"
 #include "server/description.h"
 #include "server/page.h"
@@ -18,7 +19,7 @@ namespace sluice::server {
 namespace {
 
 enum class Verb { kGet, kPost };
-enum class Access { kWithKey, kOpen };
+enum class Access { kWithKey, kOpen, kAdmin };
 
 struct Route {
   Verb verb;
@@ -29,6 +30,10 @@ struct Route {
   api::ParsedRequest (*deletion)(const api::ApiRequest&) = nullptr;  // where it takes DELETE too
   std::string (*document)(std::string_view root_path) = nullptr;     // in place of an endpoint, so it needs no model
 };
+
+constexpr Route admin_route(Verb verb, std::string_view path, api::ParsedRequest (*endpoint)(const api::ApiRequest&)) {
+  return {verb, path, endpoint, api::openai_error, Access::kAdmin};
+}
 
 constexpr std::string_view kAnyId = "{id}";
 
@@ -57,6 +62,20 @@ constexpr auto kRoutes = std::to_array<Route>({
     {Verb::kGet, "/metrics", api::at_once<api::report_metrics>, api::openai_error, Access::kOpen},
     {.verb = Verb::kGet, .path = "/version", .access = Access::kOpen, .document = version_json},
     {.verb = Verb::kGet, .path = "/openapi.json", .access = Access::kOpen, .document = openapi_json},
+    admin_route(Verb::kPost, "/v1/load_lora_adapter", api::parse_adapter_load),
+    admin_route(Verb::kPost, "/v1/unload_lora_adapter", api::parse_adapter_unload),
+    admin_route(Verb::kPost, "/load_lora_adapter", api::parse_adapter_replacement),
+    admin_route(Verb::kPost, "/pause", api::parse_pause),
+    admin_route(Verb::kPost, "/resume", api::parse_resume),
+    admin_route(Verb::kGet, "/is_paused", api::at_once<api::report_paused>),
+    admin_route(Verb::kPost, "/abort_requests", api::at_once<api::abort_requests>),
+    admin_route(Verb::kPost, "/sleep", api::parse_sleep),
+    admin_route(Verb::kPost, "/wake_up", api::parse_wake_up),
+    admin_route(Verb::kGet, "/is_sleeping", api::at_once<api::report_sleeping>),
+    admin_route(Verb::kPost, "/reset_prefix_cache", api::at_once<api::reset_prefix_cache>),
+    admin_route(Verb::kGet, "/server_info", api::at_once<api::describe_server>),
+    admin_route(Verb::kGet, "/get_world_size", api::at_once<api::report_world_size>),
+    admin_route(Verb::kPost, "/inference/v1/generate", api::parse_generate),
 });
 
 std::string_view without_last_slash(std::string_view path) {
@@ -79,20 +98,28 @@ const Route* find_route(std::string_view path) {
 
 const Route& route_for(std::string_view path) {
   if (const Route* route = find_route(path)) return *route;
-  std::array<std::string_view, kRoutes.size()> paths;
-  std::ranges::transform(kRoutes, paths.begin(), &Route::path);
+  std::vector<std::string_view> paths;
+  for (const Route& route : kRoutes) {
+    if (route.access != Access::kAdmin) paths.push_back(route.path);
+  }
   throw api::ApiError(404, fmt::format("there is no such route; this server has {}", fmt::join(paths, ", ")),
                       "not_found");
 }
 
 }  // namespace
 
-Router::Router(std::optional<ApiKeys> keys, Cors cors, AllowedHosts hosts, std::string root_path)
-    : cors_(std::move(cors)), hosts_(std::move(hosts)), root_path_(std::move(root_path)) {
+Router::Router(std::optional<ApiKeys> keys, Cors cors, AllowedHosts hosts, std::string root_path,
+               std::optional<AdminKey> admin_key)
+    : cors_(std::move(cors)),
+      hosts_(std::move(hosts)),
+      root_path_(std::move(root_path)),
+      admin_key_(std::move(admin_key)) {
   if (keys) replace_keys(std::move(*keys));
 }
 
 void Router::replace_keys(ApiKeys keys) {
+  if (admin_key_ && admin_key_->is_among(keys))
+    throw Error("the admin key is also an API key, and must be one of its own");
   const std::lock_guard lock(mutex_);
   if (key_set_) keys.take_over_from(key_set_->keys);
   api::Accounts accounts = keys.accounts();
@@ -119,7 +146,15 @@ Router::Ticket Router::admit(const RequestHead& head) const {
     throw api::ApiError(307, fmt::format("the server is at {}/", root_path_), "moved");
   }
   const Route& route = route_for(head.path);
-  const ApiKeys::Key* key = set ? set->keys.admit(head) : nullptr;
+  const ApiKeys::Key* key = admin_key_ ? admin_key_->admit(head) : nullptr;
+  const bool is_admin = key != nullptr;
+  if (route.access == Access::kAdmin && !is_admin) {
+    if (!admin_key_) throw api::ApiError(404, fmt::format("{} needs --enable-admin-routes", route.path), "not_found");
+    throw api::ApiError(
+        401, "the admin key is missing or wrong; send it as 'Authorization: Bearer KEY', or as the URL's password",
+        "invalid_admin_key");
+  }
+  if (set && !is_admin) key = set->keys.admit(head);
   const bool lacks_key = set && key == nullptr;
   // A page that rebinds its name has no key, so this is all that it could read from a server with keys.
   if (lacks_key && route.endpoint == api::at_once<api::report_metrics>) hosts_.admit(head);
@@ -133,14 +168,15 @@ Router::Ticket Router::admit(const RequestHead& head) const {
   if (!is_usual && (head.method != "DELETE" || route.deletion == nullptr)) {
     throw api::ApiError(405, fmt::format("{} takes {}", route.path, allowed_methods(route.path)), "method_not_allowed");
   }
-  if (route.document != nullptr) return {.is_for_anyone = true};
+  if (route.document != nullptr) return {.is_for_anyone = true, .is_admin = is_admin};
   if (model_ == nullptr) throw api::ApiError(503, "the model is still loading", "loading");
   if (draining_ && route.endpoint != api::at_once<api::report_metrics>) throw api::shutting_down();
 
-  const bool has_other_keys = set && set->keys.size() > 1;
+  const bool has_other_keys = set && set->keys.size() + (admin_key_ ? 1 : 0) > 1;
   Ticket ticket{.is_for_anyone = route.access == Access::kOpen, .has_other_keys = has_other_keys};
   if (key == nullptr) return ticket;
-  ticket.caller = {.account = key->account, .limits = key->limits, .all_accounts = {set, &set->accounts}};
+  ticket.caller = {.account = key->account, .limits = key->limits};
+  ticket.caller.all_accounts = set ? std::shared_ptr<const api::Accounts>(set, &set->accounts) : admin_key_->accounts();
   ticket.cache_scope = key->cache_scope;
   return ticket;
 }
@@ -152,6 +188,7 @@ api::ParsedRequest Router::parse(const RequestHead& head, const Ticket& ticket, 
     return api::answered(api::text_answer(std::string(file->text), std::string(content_type_of(*file))));
   }
   const Route& route = route_for(head.path);
+  if (route.document == version_json && ticket.is_admin) return api::answered(api::json_answer(trainer_version_json()));
   if (route.document != nullptr) return api::answered(api::json_answer(route.document(root_path_)));
   const auto endpoint = head.method == "DELETE" ? route.deletion : route.endpoint;
   return endpoint({.model = *model_,
@@ -161,7 +198,8 @@ api::ParsedRequest Router::parse(const RequestHead& head, const Ticket& ticket, 
                    .has_other_keys = ticket.has_other_keys,
                    .memory = std::move(memory),
                    .id = without_percent_escapes(without_last_slash(head.path).substr(before_id(route).size())),
-                   .caller = ticket.caller});
+                   .caller = ticket.caller,
+                   .query = head.query});
 }
 
 api::ErrorShape Router::error_shape(std::string_view path) {

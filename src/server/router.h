@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "api/endpoints.h"
+#include "server/access/admin_key.h"
 #include "server/access/allowed_hosts.h"
 #include "server/access/api_keys.h"
 #include "server/access/cors.h"
@@ -24,10 +25,13 @@ class Router {
     api::Caller caller;
     std::shared_future<std::string> cache_scope;  // none without a key
     bool has_other_keys = false;
+    bool is_admin = false;
   };
 
-  // Without `keys`, anyone may ask. `root_path` is empty, or like "/llm".
-  explicit Router(std::optional<ApiKeys> keys, Cors cors = {}, AllowedHosts hosts = {}, std::string root_path = {});
+  // Without `keys`, anyone may ask. `root_path` is empty, or like "/llm". Without `admin_key` there are no admin
+  // routes, and with it the model's generator must have a Control.
+  explicit Router(std::optional<ApiKeys> keys, Cors cors = {}, AllowedHosts hosts = {}, std::string root_path = {},
+                  std::optional<AdminKey> admin_key = {});
 
   // Until this is called, requests are answered with 503. `model` must outlive the server.
   void open(const api::ServedModel& model) { model_ = &model; }
@@ -35,7 +39,7 @@ class Router {
   void drain() { draining_ = true; }
   bool is_draining() const { return draining_; }
   const Cors& cors() const { return cors_; }
-  // For the requests that follow.
+  // For the requests that follow. Throws Error if the admin key is among them.
   void replace_keys(ApiKeys keys);
 
   // A RequestHead's path. Some proxies take the root path off and some leave it, so a route has both addresses.
@@ -66,6 +70,7 @@ class Router {
   Cors cors_;
   AllowedHosts hosts_;
   std::string root_path_;
+  std::optional<AdminKey> admin_key_;
   std::atomic<bool> draining_ = false;
   std::atomic<const api::ServedModel*> model_ = nullptr;
 };

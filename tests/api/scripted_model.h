@@ -22,9 +22,8 @@ class ScriptedGenerator final : public engine::Generator {
 
   RequestId submit(engine::GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
-  void prepare(std::vector<TokenId> prompt, std::string cache_salt, std::vector<PlacedMedia> media) override {
-    if (on_prepare)
-      on_prepare({.prompt = std::move(prompt), .cache_salt = std::move(cache_salt), .media = std::move(media)});
+  void prepare(engine::GenerationRequest request) override {
+    if (on_prepare) on_prepare(std::move(request));
   }
   int window() const override { return window_tokens; }
   int concurrency(int /*tokens*/) const override { return 1; }

@@ -65,7 +65,7 @@ class EditedCheckpoint final : public checkpoint::Checkpoint {
 // A row's likeliest tokens and the bits of their log-probabilities.
 using Fingerprint = std::vector<std::pair<TokenId, uint32_t>>;
 
-inline constexpr ModelLimits kTestLimits{
+inline const ModelLimits kTestLimits{
     .prefill_rows = 2400, .decode_rows = 40, .sequences = 3, .window = 2560, .pages = 48, .candidates = 500};
 
 // Feeds a model given tokens, and takes a fingerprint of every row.

@@ -93,11 +93,12 @@ ParsedRequest parse_message(const ApiRequest& request) {
     throw ApiError(400, "compaction is not supported yet: ask for a summary in a user message", "unsupported_parameter",
                    "compaction");
   }
+  const std::string name = request.model.name_with(message.options.adapter);
   ParsedJobs parsed = chat_jobs(std::move(message.conversation), std::move(message.options), request);
-  return {parsed.needs, [request, prepare = std::move(parsed.prepare), delivery = message.delivery,
+  return {parsed.needs, [request, name, prepare = std::move(parsed.prepare), delivery = message.delivery,
                          display = message.display, tools = std::move(message.tools)] {
             try {
-              return generate(request, prepare(), anthropic_format(request.model.name, display, tools), delivery);
+              return generate(request, prepare(), anthropic_format(name, display, tools), delivery);
             } catch (const ContextOverflow& overflow) {
               // Agents shorten their history when they see this wording.
               throw ApiError(400,

@@ -19,6 +19,8 @@ constexpr size_t kUpdatesPerTake = 64;
 
 // Charged to the request's memory. A score is held as text, in the answer and again in the response.
 constexpr uint64_t kBytesPerScore = 256;
+constexpr uint64_t kBytesPerMaskedToken = 32;
+constexpr uint64_t kBytesPerPick = 8;
 constexpr uint64_t kBytesPerReply = 4096;
 constexpr uint64_t kBytesPerSegment = 128;
 constexpr uint64_t kPromptTokensPerReplyByte = 4;  // the engine names each prompt block again for each reply
@@ -93,6 +95,7 @@ struct Reply {
   std::optional<NextTurn> next_turn;
   std::optional<TokenId> stop_token;  // the one that ended the reply
   bool finished = false;              // its last token has been parsed
+  bool aborted = false;
   bool ended = false;
 
   // By what it has written, of which the engine knows nothing.
@@ -222,6 +225,7 @@ class GeneratedAnswer final : public Answer {
                              .prompt_tokens = std::ssize(job.request.prompt)},
                 .next_turn = std::move(job.next_turn)};
     if (!reply.repeats_prompt) usage_.prompt_tokens += reply.timeline.prompt_tokens;
+    job.request.label = format_->id();
     job.request.priority = admission_.priority_for(job.request.priority);
     job.request.on_prefill = [prefill = prefill_, updates = reports_progress_ ? updates_ : nullptr,
                               index = replies_.size()](engine::PrefillProgress progress) {
@@ -240,6 +244,8 @@ class GeneratedAnswer final : public Answer {
     if (!reply.timeline.first_update) reply.timeline.scheduled = prefill_->job(&reply - replies_.data()).began;
     const int64_t tokens_before = usage_.completion_tokens;
     if (!update.prompt_scores.empty()) delta.prompt_scores = std::move(update.prompt_scores);
+    if (!update.routed_experts.empty()) memory_->keep(update.routed_experts.size() * kBytesPerPick);
+    std::ranges::copy(update.routed_experts, std::back_inserter(delta.routed_experts));
     const int reasoning_before = reply.parser.reasoning_tokens();
 
     // Tokens past a stop string are dropped, so a reply does not depend on how soon the engine heard of the stop.
@@ -252,6 +258,8 @@ class GeneratedAnswer final : public Answer {
         reply.parser.push(token, delta.events);
         reply.repetition.push(token);
       }
+      if (!scored.sampling_mask.empty() && !streamed())
+        memory_->keep(scored.sampling_mask.size() * kBytesPerMaskedToken);
       delta.tokens.push_back(std::move(scored));
       ++usage_.completion_tokens;
     }
@@ -265,6 +273,7 @@ class GeneratedAnswer final : public Answer {
     model_.metrics.count_update(reply.timeline, when, usage_.completion_tokens - tokens_before);
     admission_.count_tokens(counts_prompt ? reply.timeline.prompt_tokens : 0, counts_prompt ? update.cached_tokens : 0,
                             usage_.completion_tokens - tokens_before);
+    reply.aborted = update.finish == engine::FinishReason::kAborted && !reply.is_stopped();
     reply.finished = update.finish || reply.is_stopped();
     if (reply.finished) reply.parser.finish(delta.events);
     if (reply.is_stopped()) model_.generator.cancel(reply.id);
@@ -304,13 +313,16 @@ class GeneratedAnswer final : public Answer {
     const std::optional<std::string>& stop_string = reply.parser.stop_string();
     const bool out_of_tokens = !stop_string && !reply.stop_token;
     if (!out_of_tokens) reply.check.finish();
-    delta.ending = {.out_of_tokens = out_of_tokens,
-                    .out_of_window = out_of_tokens && reply.may_fill_window && !reply.repetition.found(),
-                    .repeated = out_of_tokens && reply.repetition.found(),
-                    .called_tools = reply.parser.called_tools(),
-                    .stop_string = stop_string,
-                    .stop_token = reply.stop_token};
-    model_.metrics.count_end(reply.timeline, out_of_tokens ? Metrics::Outcome::kLength : Metrics::Outcome::kStop);
+    delta.ending = {
+        .out_of_tokens = out_of_tokens,
+        .out_of_window = out_of_tokens && reply.may_fill_window && !reply.repetition.found() && !reply.aborted,
+        .repeated = out_of_tokens && reply.repetition.found(),
+        .aborted = reply.aborted,
+        .called_tools = reply.parser.called_tools(),
+        .stop_string = stop_string,
+        .stop_token = reply.stop_token};
+    const Metrics::Outcome outcome = out_of_tokens ? Metrics::Outcome::kLength : Metrics::Outcome::kStop;
+    model_.metrics.count_end(reply.timeline, reply.aborted ? Metrics::Outcome::kAbort : outcome);
     reply.ended = true;
     admission_.give_back(1);
     longest_reply_ = std::max(longest_reply_, reply.timeline.reply_tokens);

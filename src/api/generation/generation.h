@@ -43,6 +43,7 @@ struct Ending {
   bool out_of_tokens = false;
   bool out_of_window = false;  // that is why it ran out of tokens
   bool repeated = false;       // or it was stopped in a loop
+  bool aborted = false;        // or by an admin route
   bool called_tools = false;
   std::optional<std::string> stop_string;
   std::optional<TokenId> stop_token;
@@ -54,6 +55,7 @@ struct ReplyDelta {
   std::vector<engine::ScoredToken> tokens;         // a stop token is here, but has no text in the events
   std::vector<text::ReplyEvent> events;
   std::optional<Ending> ending;
+  std::vector<uint16_t> routed_experts;  // as in GenerationUpdate
 };
 
 struct Usage {
@@ -68,6 +70,7 @@ class ReplyFormat {
  public:
   virtual ~ReplyFormat() = default;
 
+  virtual std::string id() const { return {}; }  // by which the replies can be aborted
   virtual std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) = 0;
 
   virtual std::string_view stream_headers() const { return {}; }  // as in Answer

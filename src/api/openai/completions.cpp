@@ -10,6 +10,7 @@
 #include "api/openai/format.h"
 #include "api/prompt/jobs.h"
 #include "api/request/body.h"
+#include "api/rollout/routed_experts.h"
 #include "api/wire.h"
 #include "base/shared_list.h"
 #include "text/utf8.h"
@@ -42,6 +43,10 @@ class CompletionFormat final : public OpenAiFormat {
       std::string choice = to_text(next_choice(job, replies[job]));
       if (const std::optional<int> alternatives = options().prompt_logprobs) {
         append_member(choice, "prompt_logprobs", prompt_logprobs(replies[job].prompt_scores, *alternatives));
+      }
+      if (const std::optional<int> start = options().routed_experts_start) {
+        const int prompt_tokens = static_cast<int>(prompts_[job / choices_].tokens.size());
+        append_member(choice, "routed_experts", routed_experts_json(replies[job], prompt_tokens - *start, model()));
       }
       choices.append(choice).push_back(job + 1 < replies.size() ? ',' : ']');
     }

@@ -33,7 +33,8 @@ OpenAiFormat::OpenAiFormat(const Names& names, const ServedModel& model, OutputO
       created_(std::time(nullptr)) {}
 
 Json OpenAiFormat::envelope(std::string_view object) const {
-  return {{"id", id_}, {"object", object}, {"created", created_}, {"model", model_.name}, {"choices", Json::array()}};
+  const std::string& name = options_.adapter_name.empty() ? model_.name : options_.adapter_name;
+  return {{"id", id_}, {"object", object}, {"created", created_}, {"model", name}, {"choices", Json::array()}};
 }
 
 Json OpenAiFormat::new_body(const Usage& usage) const {
@@ -52,7 +53,7 @@ Json OpenAiFormat::new_choice(size_t index, const std::optional<Ending>& ending)
   Json choice = {{"index", index}, {"finish_reason", nullptr}, {"stop_reason", nullptr}, {"logprobs", nullptr}};
   if (!ending) return choice;
   choice["finish_reason"] = ending->called_tools ? "tool_calls" : "stop";
-  if (ending->out_of_tokens) choice["finish_reason"] = "length";
+  if (ending->out_of_tokens) choice["finish_reason"] = ending->aborted ? "abort" : "length";
   if (ending->repeated) {
     choice.update({{"finish_reason", "repetition"}, {"stop_reason", "repetition_detected"}});
   } else if (ending->stop_string) {

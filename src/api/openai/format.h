@@ -16,6 +16,7 @@ namespace sluice::api {
 // What the replies of OpenAI's chat and completions routes have in common.
 class OpenAiFormat : public ReplyFormat {
  public:
+  std::string id() const final { return id_; }
   std::string stream_end(const Usage& usage) final;
   std::string stream_error(const ApiError& error) final;
 
@@ -26,6 +27,7 @@ class OpenAiFormat : public ReplyFormat {
 
   OpenAiFormat(const Names& names, const ServedModel& model, OutputOptions options);
 
+  const ServedModel& model() const { return model_; }
   const OutputOptions& options() const { return options_; }
   const text::Tokenizer& tokenizer() const { return model_.tokenizer; }
 

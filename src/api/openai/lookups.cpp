@@ -41,17 +41,19 @@ std::unique_ptr<Answer> tokens_answer(std::span<const TokenId> tokens, bool with
 }
 
 // OpenAI's and Anthropic's libraries ask at the same path, so an entry has the fields of both.
-Json model_entry(const std::string& name, const ServedModel& model) {
-  return {{"id", name},
-          {"object", "model"},
-          {"created", model.created},
-          {"owned_by", "sluice"},
-          {"max_model_len", model.generator.window()},
-          {"type", "model"},
-          {"display_name", name},
-          {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(model.created))},
-          {"lifecycle", "active"},
-          {"max_input_tokens", model.generator.window() - 1}};
+Json model_entry(const std::string& name, const ServedModel& model, const NamedAdapter& adapter = {}) {
+  Json entry = {{"id", name},
+                {"object", "model"},
+                {"created", model.created},
+                {"owned_by", "sluice"},
+                {"max_model_len", model.generator.window()},
+                {"type", "model"},
+                {"display_name", name},
+                {"created_at", fmt::format("{:%FT%TZ}", fmt::gmtime(model.created))},
+                {"lifecycle", "active"},
+                {"max_input_tokens", model.generator.window() - 1}};
+  if (adapter.loaded) entry.update({{"root", adapter.path}, {"parent", model.name}});
+  return entry;
 }
 
 struct TokenizeRequest {
@@ -81,6 +83,7 @@ std::unique_ptr<Answer> list_models(const ApiRequest& request) {
   const ServedModel& model = request.model;
   Json entries = Json::array({model_entry(model.name, model)});
   for (const std::string& alias : model.aliases) entries.push_back(model_entry(alias, model));
+  for (const NamedAdapter& adapter : model.adapters.all()) entries.push_back(model_entry(adapter.name, model, adapter));
   return json_answer(to_text({{"object", "list"},
                               {"data", entries},
                               {"has_more", false},
@@ -89,8 +92,7 @@ std::unique_ptr<Answer> list_models(const ApiRequest& request) {
 }
 
 std::unique_ptr<Answer> describe_model(const ApiRequest& request) {
-  check_model_name(request.id, request.model);
-  return json_answer(to_text(model_entry(request.id, request.model)));
+  return json_answer(to_text(model_entry(request.id, request.model, check_model_name(request.id, request.model))));
 }
 
 // lm-eval takes this route for missing unless it has `eos_token`.

@@ -134,12 +134,13 @@ text::OutputFormat read_output_format(const Field& body) {
 // What chat and completions spell alike, which leaves out `max_tokens` and `logprobs`.
 ReplyOptions read_common_options(const Field& body, const ApiRequest& request) {
   const ServedModel& model = request.model;
-  check_model_name(body, model);
+  NamedAdapter adapter = check_model_name(body, model);
   body["use_beam_search"].allow_only("false");
   body["logprob_token_ids"].allow_only("[]");
   body["suffix"].allow_only(R"("")");
   body["prompt_embeds"].allow_only();
   ReplyOptions options = read_reply_options(body, request);
+  options.adapter = std::move(adapter);  // which may have been unloaded since
   if (const Field field = body["n"]) options.choices = field.integer(1, kMaxChoices);
   if (const Field field = body["best_of"]; field && field.integer(1, kMaxChoices) != options.choices) {
     field.refuse_unsupported("leave it out, or send the same as n");
@@ -209,7 +210,9 @@ OutputOptions read_output_options(const Field& body, const ReplyOptions& options
                        .tokens_as_ids = body["return_tokens_as_token_ids"].flag(),
                        .logprobs = options.logprobs,
                        .prompt_logprobs = options.prompt_logprobs,
-                       .own_stop_tokens = options.stop_tokens};
+                       .own_stop_tokens = options.stop_tokens,
+                       .adapter_name = options.adapter.name,
+                       .routed_experts_start = options.routed_experts_start};
   for (const Field& field : {body["rid"], body["request_id"]}) {
     if (field) output.id = field.string_within(kMaxIdBytes);
   }
@@ -265,11 +268,30 @@ CompletionOptions read_completion_options(const Field& body, const ApiRequest& r
   if (const Field field = body["logprobs"]) options.logprobs = field.integer(0, kMaxTopLogprobs);
   options.max_tokens = body["max_tokens"] ? read_max_tokens(body["max_tokens"], 0, model) : kDefaultCompletionTokens;
   options.kept_prompt_tokens = read_kept_prompt_tokens(body, options.max_tokens, model);
+  if (model.rollout.routed_experts && !body["stream"].flag()) {
+    const Field start = body["routed_experts_prompt_start"];
+    options.routed_experts_start = start ? start.integer(0, model.generator.window()) : 0;
+  }
   OutputOptions output = read_output_options(body, options);
   const bool echo = body["echo"].flag();
   // An unset optional is less than any number.
   if (echo) options.prompt_logprobs = std::max(options.prompt_logprobs, options.logprobs);
   return {std::move(options), std::move(output), echo};
+}
+
+CompletionOptions read_generate_options(const Field& body, const ApiRequest& request) {
+  CompletionOptions completion = read_completion_options(body["sampling_params"], request);
+  ReplyOptions& options = completion.options;
+  const ReplyOptions outer = read_reply_options(body, request);
+  options.priority = outer.priority;
+  options.cache_salt = outer.cache_salt;
+  options.adapter = check_model_name(body, request.model);
+  if (body["stream"].flag()) {
+    if (options.prompt_logprobs) body["sampling_params"]["prompt_logprobs"].refuse("cannot be used with stream");
+    options.routed_experts_start.reset();
+  }
+  completion.output = read_output_options(body, options);
+  return completion;
 }
 
 }  // namespace sluice::api

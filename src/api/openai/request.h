@@ -32,6 +32,8 @@ struct OutputOptions {
   std::optional<int> logprobs;  // how many alternatives
   std::optional<int> prompt_logprobs;
   std::vector<TokenId> own_stop_tokens;  // unlike the model's, these are reported as `stop_reason`
+  std::string adapter_name;              // or empty
+  std::optional<int> routed_experts_start;
 };
 
 struct ChatRequest {
@@ -54,5 +56,7 @@ struct CompletionOptions {
 };
 
 CompletionOptions read_completion_options(const Field& body, const ApiRequest& request);
+// The same for /inference/v1/generate, which has most of them in `sampling_params`.
+CompletionOptions read_generate_options(const Field& body, const ApiRequest& request);
 
 }  // namespace sluice::api

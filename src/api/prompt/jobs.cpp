@@ -174,7 +174,10 @@ engine::GenerationRequest generation_request(std::vector<TokenId> prompt, const 
                                     .prompt_logprobs = options.prompt_logprobs,
                                     .logits_params = options.logits_params,
                                     .priority = options.priority,
-                                    .cache_salt = options.cache_salt};
+                                    .cache_salt = options.cache_salt,
+                                    .adapter = options.adapter.loaded,
+                                    .processed_logprobs = model.rollout.processed_logprobs,
+                                    .routed_experts_start = options.routed_experts_start};
   request.sampling.seed = options.seed ? *options.seed : random_bits();
   if (!options.draft) request.draft_depth = 0;
   return request;
@@ -222,6 +225,7 @@ ParsedJobs chat_jobs(text::Conversation conversation, ReplyOptions options, cons
     job.request.media = prompt.placed();
     if (options.choices == 1 && !resumed && !options.kept_prompt_tokens && !options.prompt_logprobs) {
       job.next_turn.emplace(std::move(conversation), std::move(chat.media), options.cache_salt, memory, peak_bytes);
+      job.next_turn->adapter = options.adapter.loaded;
     }
     return with_choices(std::move(job), options.choices);
   };

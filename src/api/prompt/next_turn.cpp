@@ -63,10 +63,12 @@ void TurnPreparer::post(NextTurn turn) {
 }
 
 void TurnPreparer::prepare(NextTurn& turn) try {
-  const std::string salt = turn.cache_salt();
+  engine::GenerationRequest request{.cache_salt = turn.cache_salt(), .adapter = std::move(turn.adapter)};
   const MediaPrompt prompt =
       std::move(turn).encode(chat_template_, tokenizer_, generator_.vision().value_or(VisionInput{}));
-  generator_.prepare(prompt.tokens(), salt, prompt.placed());
+  request.prompt = prompt.tokens();
+  request.media = prompt.placed();
+  generator_.prepare(std::move(request));
 } catch (const ApiError&) {  // NOLINT(bugprone-empty-catch): requests need the memory more
 } catch (const std::exception&) {
   // The cause could quote the conversation. The client will be told it, if it does send this turn.

@@ -28,6 +28,8 @@ class NextTurn {
                      const VisionInput& vision) &&;
   const std::string& cache_salt() const { return cache_salt_; }
 
+  std::shared_ptr<const engine::Adapter> adapter;  // or null
+
  private:
   std::shared_ptr<RequestMemory::Reservation> memory_;  // first, so that it is given back last
   uint64_t peak_bytes_;

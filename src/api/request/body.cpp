@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "base/digest.h"
 #include "base/log.h"
 
@@ -25,14 +23,15 @@ void close_body(const ApiRequest& request, const Field& body, std::string_view a
   request.memory->keep(request.memory->bytes() / kPeakBytesPerKeptByte);
 }
 
-void check_model_name(const std::string& name, const ServedModel& model) {
-  if (name == model.name || std::ranges::count(model.aliases, name) > 0) return;
+NamedAdapter check_model_name(const std::string& name, const ServedModel& model) {
+  if (NamedAdapter adapter = model.adapters.find(name); adapter.loaded || model.has_name(name)) return adapter;
   throw ApiError(404, fmt::format("the model {} does not exist; this server has '{}'", in_quotes(name), model.name),
                  "model_not_found", "model");
 }
 
-void check_model_name(const Field& body, const ServedModel& model) {
-  if (const Field name = body["model"]; name && !name.string().empty()) check_model_name(name.string(), model);
+NamedAdapter check_model_name(const Field& body, const ServedModel& model) {
+  const Field name = body["model"];
+  return name && !name.string().empty() ? check_model_name(name.string(), model) : NamedAdapter{};
 }
 
 // A client's salt is UTF-8, which has no byte 0xFF. So no salt equals a key's value, even on a server without keys that

@@ -15,10 +15,10 @@ Field open_body(const ApiRequest& request);
 // Once every field has been read: logs those that nothing asked for. `api` names the wire format.
 void close_body(const ApiRequest& request, const Field& body, std::string_view api);
 
-// Throws a 404 unless it is one of the model's names.
-void check_model_name(const std::string& name, const ServedModel& model);
-// Throws a 404 unless the body asks for this model or for none.
-void check_model_name(const Field& body, const ServedModel& model);
+// Throws a 404 unless it names the model or an adapter, which is then returned.
+NamedAdapter check_model_name(const std::string& name, const ServedModel& model);
+// The same for a body, which may also name none.
+NamedAdapter check_model_name(const Field& body, const ServedModel& model);
 
 // The request's key and its `cache_salt` as one value. Whatever is cached from a prompt is shared only between
 // requests for which this is the same.

@@ -63,6 +63,7 @@ ReplyOptions read_reply_options(const Field& body, const ApiRequest& request) {
   options.return_progress = body["return_progress"].flag();
   const Field repetition = body["repetition_detection"];
   options.repetition = repetition ? read_repetition_rule(repetition) : model.repetition;
+  options.adapter = model.adapters.find(body["model"].string_or_empty());
   return options;
 }
 

@@ -39,13 +39,15 @@ struct ReplyOptions {
   std::string cache_salt;  // from read_cache_salt()
   bool draft = true;
   bool return_progress = false;
+  NamedAdapter adapter;
+  std::optional<int> routed_experts_start;  // as in GenerationRequest
 };
 
 // The checkpoint's penalties.
 engine::LogitsParams default_logits_params(const ServedModel& model);
 
 // From `temperature`, `top_k`, `top_p`, `min_p` and `seed`, with the checkpoint's defaults, and from `priority`,
-// `cache_salt`, `draft`, `return_progress` and `repetition_detection`.
+// `cache_salt`, `draft`, `return_progress` and `repetition_detection`. A `model` that names no adapter is the base.
 ReplyOptions read_reply_options(const Field& body, const ApiRequest& request);
 
 // From an object with vLLM's `max_pattern_size`, `min_pattern_size` and `min_count`.

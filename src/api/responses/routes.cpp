@@ -78,7 +78,7 @@ ReplyOptions read_response_options(const Field& body, const ResponsesHistory& hi
 Json as_written(float number) { return Json::parse(fmt::format("{}", number)); }
 
 // A response repeats its request's settings, and clients' types require most of them.
-std::string settings_of(const Field& body, const ServedModel& model) {
+std::string settings_of(const Field& body, const ServedModel& model, const NamedAdapter& adapter) {
   Json settings = {{"instructions", nullptr},
                    {"max_output_tokens", nullptr},
                    {"metadata", Json::object()},
@@ -95,7 +95,7 @@ std::string settings_of(const Field& body, const ServedModel& model) {
   for (const auto& setting : settings.items()) {
     if (const Field given = body[setting.key()]) setting.value() = given.json();
   }
-  settings["model"] = model.name;
+  settings["model"] = model.name_with(adapter);
   return to_text(settings);
 }
 
@@ -123,13 +123,13 @@ ResponseRequest read_response_request(const ApiRequest& request, ResponseKind ki
       .overflow = read_truncation(body["truncation"]),
       .options = read_response_options(body, history, request),
       .output = ResponseOptions{.kind = kind,
-                                .settings_json = settings_of(body, model),
                                 .tools = std::move(history.offered.client_tools),
                                 .encrypted_content = includes(body, "reasoning.encrypted_content") || !stored,
                                 .summaries = asks_for_summaries(body["reasoning"]),
                                 .store = stored ? &model.responses : nullptr,
                                 .scope = request.cache_scope},
       .conversation = conversation_of(body, history)};
+  response.output.settings_json = settings_of(body, model, response.options.adapter);
   if (kind != ResponseKind::kReply) {
     ask_for_summary(response.conversation, response.options, model.generator.window());
     response.overflow = Overflow::kDropOldest;  // a client compacts when the window is nearly full, or already is

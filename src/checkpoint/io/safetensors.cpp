@@ -164,6 +164,13 @@ bool names_a_file_within(const fs::path& name) {
   return !normal.empty() && !normal.is_absolute() && *normal.begin() != "..";
 }
 
+TensorTable open_safetensors(const fs::path& path) {
+  Shard shard = open_shard(path);
+  TensorTable tensors(path);
+  for (auto& tensor : shard.tensors) tensors.add(std::move(tensor));
+  return tensors;
+}
+
 Shards open_shards(const fs::path& folder) {
   const std::string single_file = "model.safetensors";
   const bool has_index = is_present(folder / kIndexFileName);

@@ -27,5 +27,7 @@ bool names_a_file_within(const std::filesystem::path& name);
 // Reads and checks the headers of the shards that the folder's index names, or of its one model.safetensors. The
 // files stay open while their tensors live.
 Shards open_shards(const std::filesystem::path& folder);
+// The same for one file of any name.
+TensorTable open_safetensors(const std::filesystem::path& path);
 
 }  // namespace sluice::checkpoint

@@ -22,6 +22,13 @@ Portion width_of(int width, const RankShard& shard) {
   return portion_of(width, kWidthMultiple, shard.layout.tensor, shard.place());
 }
 
+Portion computed_width_of(int width, const RankShard& shard) {
+  const Portion own = width_of(width, shard);
+  return own.count > 0 ? own : Portion{0, std::min(width, kWidthMultiple)};
+}
+
+Portion values_of(Portion heads) { return {heads.first * kHeadWidth, heads.count * kHeadWidth}; }
+
 Portion kv_heads_of(const RankShard& shard) {
   return {shard.query_heads.first / kQueriesPerKvHead, ceil_div(shard.query_heads.count, kQueriesPerKvHead)};
 }
@@ -95,13 +102,9 @@ class ShardView final : public Checkpoint {
   std::optional<std::string> folder() const override { return whole_.folder(); }
 
  private:
-  Portion inner_width(int width) const {
-    const Portion own = width_of(width, shard_);
-    return own.count > 0 ? own : Portion{0, std::min(width, kWidthMultiple)};
-  }
+  Portion inner_width(int width) const { return computed_width_of(width, shard_); }
 
   StoredLayer cut(StoredLayer layer) {
-    const auto values_of = [](Portion heads) { return Portion{heads.first * kHeadWidth, heads.count * kHeadWidth}; };
     layer.query = rows_of(layer.query, values_of(shard_.query_heads));
     layer.output = columns_of(layer.output, values_of(shard_.query_heads));
     for (StoredLinear* linear : {&layer.key, &layer.value, &layer.index_query}) {
@@ -189,6 +192,14 @@ RankShard shard_of(const Checkpoint& whole, const RankLayout& layout, int rank) 
 
 std::unique_ptr<Checkpoint> view_shard(const Checkpoint& whole, const RankShard& shard) {
   return std::make_unique<ShardView>(whole, shard);
+}
+
+ShardChannels channels_of(const ModelConfig& whole, const RankShard& shard) {
+  const bool is_divided = shard.layout.tensor > 1;
+  return {values_of(is_divided ? shard.query_heads : Portion{0, whole.query_heads()}),
+          values_of(is_divided ? kv_heads_of(shard) : Portion{0, whole.kv_heads}),
+          computed_width_of(whole.dense_width, shard), computed_width_of(whole.shared_width, shard),
+          shard.layout.expert_parallel ? Portion{0, whole.expert_width} : computed_width_of(whole.expert_width, shard)};
 }
 
 std::string describe_shard(const ModelConfig& whole, const RankShard& shard) {

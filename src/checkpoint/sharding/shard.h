@@ -58,6 +58,13 @@ RankShard shard_of(const Checkpoint& whole, const RankLayout& layout, int rank);
 // whole's vocabulary and number of experts. `whole` must outlive it.
 std::unique_ptr<Checkpoint> view_shard(const Checkpoint& whole, const RankShard& shard);
 
+// The channels that a rank has of the whole model's, in each of its layers.
+struct ShardChannels {
+  Portion queries, keys;  // the keys' are also the values' and the index queries'
+  Portion dense, shared, expert;
+};
+ShardChannels channels_of(const ModelConfig& whole, const RankShard& shard);
+
 // For the log.
 std::string describe_shard(const ModelConfig& whole, const RankShard& shard);
 

@@ -14,9 +14,11 @@
 #include "cli/commands/commands.h"
 #include "cli/flags/engine_flags.h"
 #include "cli/flags/values.h"
+#include "cli/model/adapters.h"
 #include "cli/model/hub_model.h"
 #include "cli/terminal/progress_bar.h"
 #include "cli/terminal/terminal.h"
+#include "engine/rollout/control.h"
 #include "platform/events.h"
 #include "platform/machine.h"
 
@@ -39,6 +41,7 @@ struct BenchOptions {
   bench::AgentWork agent_work;
   int repeats = 3;
   bool json = false;
+  std::optional<std::string> lora;
   engine::EngineOptions engine{.drafter = "none"};
 
   bool has(const std::string& test) const { return std::ranges::find(tests, test) != tests.end(); }
@@ -158,6 +161,21 @@ class Bench {
   bench::BenchReport& report_;
 };
 
+// Runs the tests again with the adapter, and on the same routing.
+void compare_adapter(const BenchOptions& options, const std::string& source, engine::Control& control,
+                     bench::BenchRuns& runs, bench::BenchReport& report, const std::function<void()>& run_tests) {
+  const Stopwatch watch;
+  runs.use_adapter(control.load_adapter(source));
+  log_info(fmt::format("adapter {}: loaded in {:.2f} s", options.lora.value_or(""), watch.seconds()));
+  const size_t plain = report.results.size();
+  runs.set_routings(0);
+  run_tests();
+  for (size_t index = 0; index < plain; ++index) {
+    report.results[plain + index].share_of_base =
+        report.results[plain + index].median() / report.results[index].median();
+  }
+}
+
 void bench(BenchOptions options) {
   platform::catch_stop_signals();
   const int most_streams =
@@ -181,6 +199,10 @@ void bench(BenchOptions options) {
   require_window(options.engine.max_model_len.value_or(checkpoint->config().max_positions));  // before the long load
   if (options.has("vision")) bench::require_image_of(*checkpoint, std::ranges::max(options.image_tokens));
   options.engine.drafter = find_drafter(options.engine.drafter);
+  RolloutOptions adapters{.enable_lora = options.lora.has_value()};
+  if (options.lora) adapters.adapters.push_back({.path = *options.lora});
+  const RolloutPlan rollouts = plan_rollouts(adapters, *checkpoint, options.engine.ranks);
+  rollouts.apply_to(options.engine);
   const bench::Ceilings ceilings = bench::measure_ceilings(options.engine);
 
   ProgressBar bar("loading weights");
@@ -206,8 +228,13 @@ void bench(BenchOptions options) {
   bench::BenchRuns runs(*generator, *checkpoint, simulation.get(),
                         options.engine.threads.value_or(platform::usable_cores()));
   const bench::BenchLimits limits(*checkpoint, options.engine.cache_format, ceilings);
-  runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));
-  for (const std::string& test : options.tests) Bench(options, *checkpoint, runs, limits, report).run(test);
+  const auto run_tests = [&] {
+    runs.prefill(std::min(options.window() - 1, kKernelLoadingTokens));
+    for (const std::string& test : options.tests) Bench(options, *checkpoint, runs, limits, report).run(test);
+  };
+  run_tests();
+  if (options.lora)
+    compare_adapter(options, rollouts.adapters.front().folder, *generator->control(), runs, report, run_tests);
   (options.json ? bench::print_json : bench::print_table)(report);
   flush_results();
 }
@@ -246,6 +273,8 @@ void add_bench_command(CLI::App& app) {
             "Keep this percentage of the experts on the GPU, and only the rest in host memory");
   add_count(command, "--lanes", options->engine.lanes, 1, 2,
             "Run an offloaded step as 1 lane or as 2 (default: as pays)");
+  add_nonempty(command, "--lora", "PATH", options->lora,
+               "Run each test again with this adapter: a folder, a hub name or synthetic:RANK");
   command.add_flag("--json", options->json, "Print the results as JSON");
   add_engine_flags(command, options->engine);
   command.callback([options] { bench(*options); });

@@ -61,6 +61,7 @@ void run_plan(const PlanOptions& asked) {
                     .workload = asked.workload};
   engine::EngineOptions& options = scenario.options;
   options.vision = asked.takes_media();
+  plan_rollouts(asked.rollout, *scenario.model.checkpoint, options.ranks).apply_to(options);
   options.drafter = find_model_files(options.drafter, {"config.json"});
 
   // A described GPU has no back end here, so the CPU's stands in to say how much scratch the operations take.

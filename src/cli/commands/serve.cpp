@@ -12,7 +12,7 @@
 
 #include "base/log.h"
 #include "cli/commands/commands.h"
-#include "cli/flags/serve_flags.h"
+#include "cli/flags/rollout_flags.h"
 #include "cli/model/hub_model.h"
 #include "cli/serve/credentials.h"
 #include "net/address.h"
@@ -109,7 +109,8 @@ void serve(const ServeOptions& options) {
   platform::catch_stop_signals();
   platform::catch_reload_signal();
   std::optional<LoadedModel> model;  // declared first, because it must outlive the server
-  server::Router router(keys, server::Cors(options.allowed_origins), allowed_hosts_of(options), options.root_path);
+  server::Router router(keys, server::Cors(options.allowed_origins), allowed_hosts_of(options), options.root_path,
+                        admin_key_of(options));
   server::HttpServer server(address, router);
   CredentialReloader reloader(options, router, server, keys.has_value());
   log_info("listening on " + options.socket_file.value_or(server.url()));

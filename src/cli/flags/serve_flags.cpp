@@ -16,6 +16,7 @@
 #include "base/log_fields.h"
 #include "checkpoint/config/json.h"
 #include "cli/flags/engine_flags.h"
+#include "cli/flags/rollout_flags.h"
 #include "cli/flags/spelling.h"
 #include "cli/flags/values.h"
 
@@ -243,6 +244,7 @@ void add_serve_flags(CLI::App& command, ServeOptions& options) {
   add_nonempty(command, "--routing-trace", "FILE", options.engine.routing_trace,
                "Record the router's picks and scores in a new file, for replay; implies --enforce-eager");
   add_media_flags(command, options.media);
+  add_rollout_flags(command, options);
   add_model_flags(command, options);
 }
 

@@ -20,6 +20,7 @@ struct ServeOptions : ModelOptions {
   bool refreshes_tls = false;
   std::vector<std::string> api_keys;
   std::optional<std::string> api_key_file;
+  std::optional<std::string> admin_key;
   std::vector<std::string> allowed_origins;
   std::vector<std::string> allowed_hosts;
   int shutdown_seconds = 25;  // Kubernetes kills after 30

@@ -88,7 +88,8 @@ const CLI::Option* option_for(const TypedFlag& flag, const CLI::App& command) {
 bool takes_value(const CLI::Option& option) { return option.get_items_expected_min() > 0; }
 
 bool takes_several(const std::string& flag) {
-  return flag == "--api-key" || flag == "--served-model-name" || flag == "--allowed-media-domains";
+  return flag == "--api-key" || flag == "--served-model-name" || flag == "--allowed-media-domains" ||
+         flag == "--lora-modules";
 }
 
 // Flags that set the same thing have the same subject.

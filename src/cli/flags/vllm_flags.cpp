@@ -49,12 +49,18 @@ constexpr auto kIdleFlags = std::to_array<ForeignFlags>({
     {"disable-hybrid-kv-cache-manager swap-space= cpu-offload-gb= kv-cache-memory-bytes= kv-offloading-size=",
      "the memory plan places the cache and the experts, within --gpu-memory and --host-memory"},
     {"distributed-executor-backend= disable-custom-all-reduce all2all-backend=", "ranks talk through NCCL or MPI"},
+    {"lora-dtype= fully-sharded-loras enable-tower-connector-lora enable-mixed-moe-lora-format",
+     "adapters are held as bf16, are divided as the base is, and may be on any module"},
+    {"enable-sleep-mode enable-scale-out weight-transfer-config=",
+     "--enable-admin-routes turns on what trainers call, and only adapters can be sent"},
     {"disable-log-requests enable-log-requests disable-log-stats disable-uvicorn-access-log",
      "the log has no prompts, and one line for each request, which --log-level warning leaves out"},
 });
 
 constexpr auto kRefusedFlags = std::to_array<ForeignFlags>({
-    {"enable-lora lora-modules= max-loras= max-lora-rank=", "LoRA is not supported"},
+    {"enable-lora lora-modules= max-loras= max-lora-rank=", "only `sluice serve` takes adapters"},
+    {"lora-target-modules=", "every module that an adapter has is applied"},
+    {"default-mm-loras=", "a request's model names its adapter"},
     {"nnodes= node-rank= master-addr= master-port= headless", "several hosts are started with mpirun"},
     {"ssl-keyfile-password=", "save the key without one, where only the server's user can read it"},
     {"kv-transfer-config=", "there are no cache connectors, but --cache-dir keeps the prefix cache on a disk"},

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "api/openai/conversation.h"
+#include "api/rollout/routes.h"
 #include "base/fail.h"
 #include "base/input_file.h"
 #include "base/log.h"
@@ -54,12 +55,14 @@ text::Tokenizer read_tokenizer(const checkpoint::Checkpoint& checkpoint, const s
 }
 
 std::unique_ptr<engine::Generator> load_weights(const checkpoint::Checkpoint& checkpoint, const std::string& folder,
-                                                const ModelOptions& asked, const text::Tokenizer& tokenizer) {
+                                                const ModelOptions& asked, const text::Tokenizer& tokenizer,
+                                                const RolloutPlan& rollouts) {
   platform::throw_if_stopped();
   engine::EngineOptions options = asked.engine;
   options.vision = asked.takes_media();
   options.drafter = find_drafter(options.drafter);
   options.tokens_with_text = tokenizer.size();
+  rollouts.apply_to(options);
   ProgressBar bar("loading weights");
   try {
     return engine::start_engine(checkpoint, options, bar.callback());
@@ -114,7 +117,8 @@ LoadedModel::LoadedModel(const ModelOptions& options)
       checkpoint(checkpoint::open_checkpoint(folder, options.overrides)),
       tokenizer(read_tokenizer(*checkpoint, folder)),
       chat_template(read_template(*checkpoint, folder, options, tokenizer)),
-      generator(load_weights(*checkpoint, folder, options, tokenizer)),
+      rollouts(plan_rollouts(options.rollout, *checkpoint, options.engine.ranks)),
+      generator(load_weights(*checkpoint, folder, options, tokenizer, rollouts)),
       served{.name = options.served_names.empty() ? checkpoint->name() : options.served_names.front(),
              .aliases = aliases_of(options),
              .tokenizer = tokenizer,
@@ -132,7 +136,11 @@ LoadedModel::LoadedModel(const ModelOptions& options)
              .weights = checkpoint->has_random_weights() ? "random"
                         : is_pocket_model(*checkpoint)   ? "pocket"
                                                          : "trained",
-             .request_memory = request_memory_for(*generator)} {}
+             .request_memory = request_memory_for(*generator),
+             .rollout = rollouts.settings} {
+  for (const AdapterSource& source : rollouts.adapters)
+    api::add_adapter(served, source.name, source.path, source.folder);
+}
 
 void LoadedModel::warn_if_not_real() const {
   if (checkpoint->has_random_weights()) {

@@ -7,6 +7,7 @@
 
 #include "api/served_model.h"
 #include "checkpoint/load/overrides.h"
+#include "cli/model/adapters.h"
 #include "engine/startup/start.h"
 
 namespace sluice::cli {
@@ -22,6 +23,7 @@ struct ModelOptions {
   int max_queued = api::kDefaultMaxQueued;
   text::RepetitionRule repetition;
   media::MediaOptions media;
+  RolloutOptions rollout;
   engine::EngineOptions engine;
 
   bool takes_media() const { return media.most_images > 0 || media.most_videos > 0; }
@@ -42,6 +44,7 @@ struct LoadedModel {
   std::unique_ptr<checkpoint::Checkpoint> checkpoint;
   text::Tokenizer tokenizer;
   text::ChatTemplate chat_template;
+  RolloutPlan rollouts;
   std::unique_ptr<engine::Generator> generator;
   api::ServedModel served;
 };

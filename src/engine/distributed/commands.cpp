@@ -1,5 +1,7 @@
 #include "engine/distributed/commands.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "memory/page_tiers.h"
@@ -11,6 +13,15 @@ ExpertCounters operator+(const ExpertCounters& left, const ExpertCounters& right
   return left - (ExpertCounters{} - right);
 }
 
+// The digest, and then an error or nothing. A bad adapter is no fault of the job's.
+ranks::RankMessage try_loading(model::AdapterStore& store, int slot, const std::string& source, int threads) {
+  try {
+    return ranks::RankMessage().put(store.load(slot, source, threads)).put_text("");
+  } catch (const std::exception& error) {
+    return ranks::RankMessage().put(Digest{}).put_text(error.what());
+  }
+}
+
 // Reads what CommandBroadcaster::send_runs() wrote, and owns what the runs point to.
 class ReceivedRuns {
  public:
@@ -18,6 +29,7 @@ class ReceivedRuns {
     for (model::TokenRun& run : runs_) {
       run.first_position = message.take<int>();
       run.sequence = message.take<int>();
+      run.adapter = message.take<int>();
       run.tokens = tokens_.emplace_back(message.take_list<TokenId>());
     }
   }
@@ -90,6 +102,11 @@ class Worker {
         return job_.send(0, ranks::RankMessage().put(tiers_.disk()->state(values.take<int>())));
       case kMarkUsed:
         return tiers_.disk()->mark_used(values.take<Digest>());
+      case kLoadAdapter: {
+        const int slot = values.take<int>();
+        const int threads = values.take<int>();
+        return job_.send(0, try_loading(*model_.adapters(), slot, values.take_text(), threads));
+      }
       case kStop:
         if (folder_ != nullptr) folder_->save_heat(model_);
         return report();
@@ -113,7 +130,8 @@ void CommandBroadcaster::send(const auto&... values) {
 
 void CommandBroadcaster::send_runs(WorkerCommand command, std::span<const model::TokenRun> runs) {
   unsent_.put(command, runs.size());
-  for (const model::TokenRun& run : runs) unsent_.put(run.first_position, run.sequence).put_list(run.tokens);
+  for (const model::TokenRun& run : runs)
+    unsent_.put(run.first_position, run.sequence, run.adapter).put_list(run.tokens);
   send();
 }
 
@@ -158,6 +176,20 @@ memory::TransferState CommandBroadcaster::transfer_state(int buffer) {
 }
 
 void CommandBroadcaster::mark_used(const Digest& key) { unsent_.put(kMarkUsed, key); }
+
+Digest CommandBroadcaster::load_adapter(model::AdapterStore& own, int slot, const std::string& source, int threads) {
+  unsent_.put(kLoadAdapter, slot, threads).put_text(source);
+  send();
+  std::vector<ranks::RankMessage> outcomes{try_loading(own, slot, source, threads)};
+  for (int rank = 1; rank < job_.ranks(); ++rank) outcomes.push_back(job_.receive(rank));
+  Digester all;
+  for (int rank = 0; rank < job_.ranks(); ++rank) {
+    all.value(outcomes[rank].take<Digest>());
+    const std::string error = outcomes[rank].take_text();
+    if (!error.empty()) throw Error(rank == 0 ? error : fmt::format("rank {}: {}", rank, error));
+  }
+  return all.finish();
+}
 
 void CommandBroadcaster::stop() {
   send(kStop);

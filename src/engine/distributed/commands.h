@@ -27,6 +27,7 @@ enum class WorkerCommand : uint8_t {
   kStartTransfer,
   kTransferState,
   kMarkUsed,
+  kLoadAdapter,
   kStop,
 };
 
@@ -49,6 +50,10 @@ class CommandBroadcaster final : public model::ModelListener {
   void start_transfer(int buffer, const Digest& key, bool is_read) override;
   memory::TransferState transfer_state(int buffer) override;
   void mark_used(const Digest& key) override;
+
+  // As AdapterStore::load(), while each other rank reads its own shard. The digest covers them all, and if any fails,
+  // this throws its error.
+  Digest load_adapter(model::AdapterStore& own, int slot, const std::string& source, int threads);
 
   // The last command. It returns once the other ranks have saved what they keep.
   void stop();

@@ -80,6 +80,9 @@ void ProcessGroup::handshake(const checkpoint::Checkpoint& whole, EngineOptions&
                job_->ranks(), options.ranks.ranks());
   }
 
+  // Only rank 0 has read the adapters' headers.
+  options.adapters = job_->gather(ranks::RankMessage().put(options.adapters)).front().take<model::AdapterRoom>();
+
   const std::vector<std::string> hosts = gather_texts(*job_, platform::host_identity());
   on_host_ = count_alike(hosts, rank);
   place_on_host_ = static_cast<int>(std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]));

@@ -38,14 +38,19 @@ RequestQueue::Position RequestQueue::enter(Sequence sequence, bool is_preparatio
   return place;
 }
 
-void RequestQueue::cancel(RequestId id) {
+void RequestQueue::cancel(RequestId id, FinishReason reason) {
   if (const auto sequence = std::ranges::find(running_, id, &Sequence::id); sequence != running_.end()) {
-    sequence->finish(FinishReason::kCancelled);
+    sequence->finish(reason);
   } else if (const auto waiting = std::ranges::find(waiting_, id, &Sequence::id); waiting != waiting_.end()) {
-    waiting->finish(FinishReason::kCancelled);
+    waiting->finish(reason);
     cache_.close(waiting->block_table);
     waiting_.erase(waiting);
   }
+}
+
+void RequestQueue::drop_preparations() {
+  preparations_.clear();
+  if (is_preparing()) running_.back().finish(FinishReason::kCancelled);
 }
 
 void RequestQueue::finish_all(FinishReason reason, const std::string& error) {

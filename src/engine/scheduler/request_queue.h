@@ -24,7 +24,8 @@ class RequestQueue {
 
   void add(Sequence sequence) { enter(std::move(sequence), false); }
   void add_preparation(Sequence sequence);
-  void cancel(RequestId id);
+  void cancel(RequestId id, FinishReason reason);
+  void drop_preparations();
   void finish_all(FinishReason reason, const std::string& error);
 
   // Removes finished sequences, unless the prefill batch still writes to their pages.

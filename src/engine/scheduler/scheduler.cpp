@@ -215,7 +215,8 @@ void Scheduler::finish_prefill() {
   const auto sample = [&] {
     if (rows.empty()) return;
     model_.submit_prefill_logits(rows, requests);
-    const std::span<const ops::SampleResult> results = model_.finish_prefill_logits(collect_adjustments(row_owners));
+    std::span<const ops::SampleResult> results = model_.finish_prefill_logits(collect_adjustments(row_owners));
+    results = rescorer_.run(results, requests, adjustments_, row_owners);
     for (size_t i = 0; i < rows.size(); ++i) recipients[i].first->accept(recipients[i].second, results.subspan(i, 1));
     rows.clear();
     requests.clear();
@@ -226,6 +227,7 @@ void Scheduler::finish_prefill() {
   int row = 0;
   for (const auto& [sequence, first, count] : prefill_.entries) {
     cache_.fill(sequence->block_table, first, first + count);
+    if (sequence->wants_picks()) sequence->note_picks(first, count, model_.prefill_picks(row, count));
     if (sequence->note_prefilled(first, first + count) && !sequence->is_preparation) {
       prompt_tokens_ += sequence->prompt_size();
       cached_tokens_ += sequence->cached_tokens();
@@ -298,14 +300,20 @@ bool Scheduler::run_decode_step() {
     requests.back() = sequence->request_for(last);
     for (int place = 0; place < std::ssize(sequence->drafts()); ++place) {
       const int position = last + 1 + place;
-      runs.push_back({sequence->drafts().subspan(place, 1), position, sequence->slot, sequence->id()});
+      runs.push_back({sequence->drafts().subspan(place, 1),
+                      position,
+                      sequence->slot,
+                      sequence->id(),
+                      {},
+                      sequence->adapter_slot()});
       row_owners.push_back(sequence);
       requests.push_back(sequence->request_for(position));
     }
   }
   speculator_.begin_step();
   model_.submit_step(runs, requests);
-  const std::span<const ops::SampleResult> results = model_.finish_step(collect_adjustments(row_owners));
+  std::span<const ops::SampleResult> results = model_.finish_step(collect_adjustments(row_owners));
+  results = rescorer_.run(results, requests, adjustments_, row_owners);
   ++counters_.steps;
   count_batch(static_cast<int>(results.size()));
   counters_.steps_inside_prefills += prefill_.entries.empty() ? 0 : 1;
@@ -315,6 +323,10 @@ bool Scheduler::run_decode_step() {
   for (int index = 0; index < streams; ++index) {
     const auto& [sequence, first, rows] = entries[index];
     const int newest = first_rows[index] + rows - 1;
+    if (sequence->wants_picks()) {
+      const int with_drafts = rows + (row_owners[newest] == nullptr ? 0 : static_cast<int>(sequence->drafts().size()));
+      sequence->note_picks(first, with_drafts, model_.step_picks(first_rows[index], with_drafts));
+    }
     const std::span<const ops::SampleResult> draws = results.subspan(newest);
     const int accepted = row_owners[newest] == nullptr
                              ? 0

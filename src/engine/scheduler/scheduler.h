@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/sampling/rescorer.h"
 #include "engine/scheduler/balancer.h"
 #include "engine/scheduler/prefill_planner.h"
 #include "engine/scheduler/request_queue.h"
@@ -47,12 +48,15 @@ class Scheduler {
   void add(Sequence sequence) { queue_.add(std::move(sequence)); }
   // Prefills a prompt of whole blocks when there is nothing else to do. It must ask for no reply.
   void prepare(Sequence sequence) { queue_.add_preparation(std::move(sequence)); }
-  void cancel(RequestId id) { queue_.cancel(id); }
+  void cancel(RequestId id, FinishReason reason = FinishReason::kCancelled) { queue_.cancel(id, reason); }
+  void drop_preparations() { queue_.drop_preparations(); }
   // Ends every request without touching the device.
   void finish_all(FinishReason reason, const std::string& error);
 
   bool idle() const { return queue_.empty() && !cache_.busy(); }
   void run_iteration();
+  // Lets go of the requests that have ended, as each iteration does.
+  void retire();
 
   const Counters& counters() const { return counters_; }
   const memory::PrefixCache& cache() const { return cache_; }
@@ -66,7 +70,6 @@ class Scheduler {
     Duration slowest_layer{};
   };
 
-  void retire();
   bool has_streams();
   // These three return whether there was anything to do.
   bool run_prefill();
@@ -94,6 +97,7 @@ class Scheduler {
   std::vector<ops::LogitAdjustment> adjustments_;
   memory::PrefixCache cache_;
   Speculator speculator_;
+  Rescorer rescorer_{model_};
   RequestQueue queue_;
   PrefillPlanner planner_;
   PrefillDecodeBalancer balancer_{model_.limits().tiers.has_value()};

@@ -75,8 +75,10 @@ model::ModelLimits first_limits(const checkpoint::Checkpoint& own, const EngineO
           .routing = options.routing,
           .media_rows = required.loads_tower ? sizes.media_rows : 0,
           .shard = required.shard,
-          .low_vram = required.low_vram ? std::optional(model::LowVram{sizes.cached_blocks, sizes.head_on_host})
-                                        : std::nullopt};
+          .low_vram =
+              required.low_vram ? std::optional(model::LowVram{sizes.cached_blocks, sizes.head_on_host}) : std::nullopt,
+          .adapters = required.adapters,
+          .keeps_picks = options.keeps_picks && required.shard.rank == 0};
 }
 
 memory::Budget gpu_budget(const Machine& machine, const EngineOptions& options) {
@@ -91,11 +93,15 @@ memory::Budget divided(memory::Budget budget, int ranks) {
   return budget;
 }
 
+bool loads_tower(const ops::Backend& backend, const checkpoint::Checkpoint& own, const EngineOptions& options) {
+  return options.vision && backend.capabilities().vision && own.weights().tower != nullptr;
+}
+
 // Completes `required`, which has its drafter, its shard and any low-VRAM sizes.
 EngineRequirements requirements_with(EngineRequirements required, ops::Backend& backend, const Machine& machine,
                                      const checkpoint::Checkpoint& own, const EngineOptions& options,
                                      const RankSeat& seat) {
-  required.loads_tower = options.vision && backend.capabilities().vision && own.weights().tower != nullptr;
+  required.loads_tower = loads_tower(backend, own, options);
   if (required.drafter) required.shard.taps = required.drafter->config().taps;
 
   const checkpoint::ModelConfig& config = own.config();
@@ -127,6 +133,8 @@ EngineRequirements requirements_with(EngineRequirements required, ops::Backend& 
     memory.request_bytes = options.request_memory.value_or(memory::default_request_bytes(memory.host_memory));
   }
   if (required.drafter) memory.dense_bytes += model::DrafterWeights::bytes_needed(*required.drafter);
+  if (required.adapters) memory.adapter_bytes = required.adapters->bytes();
+  memory.dense_bytes += memory.adapter_bytes;
   if (options.gpu_expert_percent && memory.experts > 0) {
     memory.gpu_experts = memory.experts * *options.gpu_expert_percent / 100;
   }
@@ -138,6 +146,7 @@ void move_to_host(EngineRequirements& required, const checkpoint::Checkpoint& ow
   const LowVramSizes& sizes = *required.low_vram;
   memory::MemoryRequirements& memory = required.memory;
   uint64_t moved = model::Weights::host_bytes(own, {.embedding = true, .head = sizes.head_on_host});
+  moved += memory.adapter_bytes;
   if (required.loads_tower) {
     const model::TowerWeights tower = model::measure_tower(own);
     moved += tower.matrix_bytes;
@@ -190,11 +199,13 @@ class Chooser {
   const checkpoint::Checkpoint& own;
   const EngineOptions& options;
   const RankSeat& seat;
+  std::shared_ptr<const model::AdapterLayout> adapters;
 
  private:
   EngineRequirements find(const Drafter& drafter, const std::optional<LowVramSizes>& low_vram = std::nullopt) const {
-    EngineRequirements required = requirements_with({.drafter = drafter, .shard = seat.shard, .low_vram = low_vram},
-                                                    backend, machine, own, options, seat);
+    EngineRequirements required =
+        requirements_with({.drafter = drafter, .shard = seat.shard, .low_vram = low_vram, .adapters = adapters},
+                          backend, machine, own, options, seat);
     if (!low_vram) return required;
     move_to_host(required, own, options);
     if (!backend.device().is_gpu()) required.memory.tiered_scratch_bytes += kScratchBeyondCpusBytes;
@@ -285,7 +296,12 @@ EngineRequirements find_engine_requirements(ops::Backend& backend, const Machine
     const bool assumed = options.assumes_dspark && options.drafter == "auto";
     drafter = checkpoint::open_drafter(assumed ? "synthetic:dspark" : options.drafter, whole);
   }
-  return Chooser{backend, machine, own, options, seat}.choose(drafter);
+  std::shared_ptr<const model::AdapterLayout> adapters;
+  if (options.adapters.slots > 0) {
+    adapters =
+        std::make_shared<model::AdapterLayout>(whole, seat.shard, options.adapters, loads_tower(backend, own, options));
+  }
+  return Chooser{backend, machine, own, options, seat, adapters}.choose(drafter);
 }
 
 std::vector<EngineRequirements> find_job_requirements(ops::Backend& backend, const Machine& machine,

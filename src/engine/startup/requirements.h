@@ -52,6 +52,7 @@ struct EngineRequirements {
   checkpoint::RankShard shard;
   bool loads_tower = false;
   std::optional<LowVramSizes> low_vram;
+  std::shared_ptr<const model::AdapterLayout> adapters;  // or null
   memory::MemoryRequirements memory;
 };
 

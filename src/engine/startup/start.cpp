@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "checkpoint/load/open.h"
-#include "engine/engine.h"
+#include "engine/rollout/controlled_engine.h"
 #include "engine/self_test/self_test.h"
 #include "engine/startup/requirements.h"
 #include "memory/plan.h"
@@ -146,6 +146,23 @@ LoadedRank load_rank(const checkpoint::Checkpoint& whole, EngineOptions options,
   return {std::move(backend), std::move(folder), std::move(model), memory::memory_uses(required.memory, plan)};
 }
 
+std::unique_ptr<Engine> make_engine(const checkpoint::Checkpoint& checkpoint, const EngineOptions& options,
+                                    std::unique_ptr<ProcessGroup> group, const Progress& progress) {
+  auto [backend, folder, model, memories] = load_rank(checkpoint, options, group.get(), progress);
+  return std::make_unique<Engine>(std::move(backend), std::move(model), std::move(folder), std::move(memories),
+                                  std::move(group), Engine::kPatience, options.verifier);
+}
+
+ControlledEngine::Restart restart_of(const checkpoint::Checkpoint& checkpoint, EngineOptions options) {
+  if (options.ranks.ranks() > 1) return {};
+  options.self_test = false;
+  options.routing_trace.reset();  // its file is there already
+  return [&checkpoint, options](int window) mutable {
+    options.max_model_len = window;
+    return make_engine(checkpoint, options, nullptr, {});
+  };
+}
+
 }  // namespace
 
 std::unique_ptr<ops::Backend> open_backend(const EngineOptions& options, int gpu, std::string* passed_over) {
@@ -166,9 +183,10 @@ std::unique_ptr<Generator> start_engine(const checkpoint::Checkpoint& checkpoint
         "each process under mpirun will load the whole model: --tensor-parallel-size or --pipeline-parallel-size "
         "divides it");
   }
-  auto [backend, folder, model, memories] = load_rank(checkpoint, options, group.get(), progress);
-  return std::make_unique<Engine>(std::move(backend), std::move(model), std::move(folder), std::move(memories),
-                                  std::move(group), Engine::kPatience, options.verifier);
+  std::unique_ptr<Engine> engine = make_engine(checkpoint, options, std::move(group), progress);
+  if (!options.controlled && options.adapters.slots == 0) return engine;
+  const int threads = std::max(options.threads.value_or(platform::usable_cores()) / options.ranks.ranks(), 1);
+  return std::make_unique<ControlledEngine>(std::move(engine), restart_of(checkpoint, options), threads);
 }
 
 bool is_worker_rank(const EngineOptions& options) {

@@ -32,7 +32,7 @@ uint64_t Decoder::bytes_needed(const checkpoint::ModelConfig& config, const chec
 
 Decoder::Decoder(ops::Backend& backend, const checkpoint::ModelConfig& config, const checkpoint::RankShard& shard,
                  device::Collectives* collectives, const DenseWeights& weights, experts::ExpertStore& experts,
-                 const memory::KvCache& cache, int max_rows, uint64_t least_bytes)
+                 const memory::KvCache& cache, const AdapterLayout* adapters, int max_rows, uint64_t least_bytes)
     : backend_(backend),
       config_(config),
       shard_(shard),
@@ -40,13 +40,15 @@ Decoder::Decoder(ops::Backend& backend, const checkpoint::ModelConfig& config, c
       weights_(weights),
       experts_(experts),
       cache_(cache),
-      memory_(backend.device(), std::max(bytes_needed(config, shard, max_rows), least_bytes)) {
+      memory_(backend.device(), std::max(bytes_needed(config, shard, max_rows), least_bytes)),
+      updater_(backend, adapters, max_rows) {
   BumpAllocator allocator(memory_.data());
   activations_ = lay_out(config, shard, max_rows, allocator);
 }
 
 void Decoder::embed(const TokenChunk& chunk) {
   backend_.gather({weights_.embedding, chunk.tokens, chunk.residual, weights_.affine_embedding});
+  updater_.add_to_embeddings(chunk.adapted, chunk.rows.kind, chunk.tokens, chunk.residual);
   norm_input(chunk);
 }
 
@@ -105,8 +107,13 @@ void Decoder::attend(const TokenChunk& chunk, int layer) {
   int column = projections.width;
   for (const ops::Matrix& matrix : std::views::reverse(weights.projections)) {
     column -= matrix.shape.rows;
-    linear(chunk, chunk.normed, matrix, projections.columns(column, matrix.shape.rows));
+    backend_.linear({.kind = chunk.rows.kind,
+                     .input = chunk.normed,
+                     .weights = matrix,
+                     .out = projections.columns(column, matrix.shape.rows)});
   }
+  updater_.add(chunk.adapted, {SiteKind::kProjections, layer}, chunk.rows.kind, chunk.normed,
+               projections.columns(column, projections.width - column));
   const ops::PrepareHeadsArgs heads{.rows = chunk.rows,
                                     .layout = layout,
                                     .projections = projections,
@@ -136,7 +143,8 @@ void Decoder::attend(const TokenChunk& chunk, int layer) {
     if (layout.indexed) backend_.select_blocks(select);
     backend_.attention(attention);
   }
-  linear(chunk, attended.columns(absent_width, weights.output.shape.columns), weights.output, delta(chunk));
+  linear(chunk, {SiteKind::kOutput, layer}, attended.columns(absent_width, weights.output.shape.columns),
+         weights.output, delta(chunk));
 }
 
 // The same operations, where the device's pages have only the layer's index keys.
@@ -176,35 +184,55 @@ void Decoder::attend_on_host(const TokenChunk& chunk, int layer, ops::PrepareHea
 void Decoder::feed_forward(const TokenChunk& chunk, int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const bool moe = config_.layers[layer].moe;
-  const ops::ExpertMlpArgs routed{.kind = chunk.rows.kind,
-                                  .rows = chunk.rows.count,
-                                  .input = chunk.normed.data,
-                                  .picks = routes(chunk, layer).picks,
-                                  .picks_per_row = config_.experts_per_token,
-                                  .swiglu = {config_.swiglu_alpha, config_.swiglu_limit},
-                                  .out = activations_.pick_outputs};
+  ops::ExpertMlpArgs routed{.kind = chunk.rows.kind,
+                            .rows = chunk.rows.count,
+                            .input = chunk.normed.data,
+                            .picks = routes(chunk, layer).picks,
+                            .picks_per_row = config_.experts_per_token,
+                            .swiglu = {config_.swiglu_alpha, config_.swiglu_limit},
+                            .out = activations_.pick_outputs};
+  // Otherwise the experts' update comes last, since anything after the router keeps the shared expert from running
+  // beside it.
+  const bool announces_update = experts_.computes_elsewhere();
   if (moe) {
-    const ops::View<float> terms = chunk.view(activations_.router_terms, weights.router.shape.rows);
-    linear(chunk, chunk.normed, weights.router, terms, ops::LinearOutput::kFloat);
-    backend_.route({.logit_terms = terms,
-                    .bias = weights.router_bias,
-                    .experts = config_.experts,
-                    .scale = config_.routed_scale,
-                    .picks = chunk.view(activations_.picks, config_.experts_per_token),
-                    .pick_weights = chunk.view(activations_.pick_weights, config_.experts_per_token),
-                    .first_own = shard_.experts.first,
-                    .own_experts = shard_.experts.count});
+    route(chunk, layer);
+    if (announces_update) updater_.prepare_experts(chunk.adapted, layer, routed);
     experts_.announce(layer, routed, chunk.rows.runs);
   }
   const ops::View<Bf16> inner = chunk.view(activations_.inner, weights.down.shape.columns);
-  linear(chunk, chunk.normed, weights.gate_up, inner, ops::LinearOutput::kSwiglu);
-  linear(chunk, inner, weights.down, delta(chunk));
-  if (moe) experts_.run(layer, routed);
+  linear(chunk, {SiteKind::kGateUp, layer}, chunk.normed, weights.gate_up, inner, ops::LinearOutput::kSwiglu);
+  linear(chunk, {SiteKind::kDown, layer}, inner, weights.down, delta(chunk));
+  if (!moe) return;
+  if (!announces_update) updater_.prepare_experts(chunk.adapted, layer, routed);
+  experts_.run(layer, routed);
+  updater_.finish_experts(chunk.adapted, layer, routed);
 }
 
-void Decoder::linear(const TokenChunk& chunk, ops::View<Bf16> input, const ops::Matrix& weights, ops::View<void> out,
-                     ops::LinearOutput output) {
-  backend_.linear({chunk.rows.kind, input, weights, output, {config_.swiglu_alpha, config_.swiglu_limit}, out});
+void Decoder::route(const TokenChunk& chunk, int layer) {
+  const LayerWeights& weights = weights_.layers[layer];
+  const int picks = config_.experts_per_token;
+  const ops::View<float> terms = chunk.view(activations_.router_terms, weights.router.shape.rows);
+  linear(chunk, {SiteKind::kRouter, layer}, chunk.normed, weights.router, terms, ops::LinearOutput::kFloat);
+  ops::RouteArgs args{.logit_terms = terms,
+                      .bias = weights.router_bias,
+                      .experts = config_.experts,
+                      .scale = config_.routed_scale,
+                      .pick_weights = chunk.view(activations_.pick_weights, picks)};
+  // The kept picks count all the experts, and not just this rank's.
+  if (chunk.kept_picks.data != nullptr) {
+    args.picks = chunk.kept_picks.columns(layer * picks, picks);
+    backend_.route(args);
+  }
+  args.picks = chunk.view(activations_.picks, picks);
+  args.first_own = shard_.experts.first;
+  args.own_experts = shard_.experts.count;
+  backend_.route(args);
+}
+
+void Decoder::linear(const TokenChunk& chunk, SiteId site, ops::View<Bf16> input, const ops::Matrix& weights,
+                     ops::View<void> out, ops::LinearOutput output) {
+  updater_.linear(chunk.adapted, site,
+                  {chunk.rows.kind, input, weights, output, {config_.swiglu_alpha, config_.swiglu_limit}, out});
 }
 
 void Decoder::add_norm(const TokenChunk& chunk, ops::View<Bf16> update, const float* pick_weights,

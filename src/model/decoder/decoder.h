@@ -7,6 +7,7 @@
 #include "memory/kv_cache.h"
 #include "model/forward_batch.h"
 #include "model/load/weights.h"
+#include "model/lora/updater.h"
 
 namespace sluice::model {
 
@@ -17,12 +18,14 @@ class Decoder {
   static uint64_t bytes_needed(const checkpoint::ModelConfig& config, const checkpoint::RankShard& shard, int max_rows);
   Decoder(ops::Backend& backend, const checkpoint::ModelConfig& config, const checkpoint::RankShard& shard,
           device::Collectives* collectives, const DenseWeights& weights, experts::ExpertStore& experts,
-          const memory::KvCache& cache, int max_rows, uint64_t least_bytes = 0);
+          const memory::KvCache& cache, const AdapterLayout* adapters, int max_rows, uint64_t least_bytes = 0);
 
   // At least `least_bytes`, which others may use between layers.
   std::span<std::byte> scratch() const { return {memory_.data(), memory_.size()}; }
   // Of the chunk and layer that were routed last.
   const float* router_terms() const { return activations_.router_terms; }
+
+  Updater& updater() { return updater_; }
 
   void embed(const TokenChunk& chunk);
   // Norm a residual that was written from outside (by media or another rank), for the first layer and for the head.
@@ -56,10 +59,11 @@ class Decoder {
   void attend_on_host(const TokenChunk& chunk, int layer, ops::PrepareHeadsArgs heads, ops::SelectBlocksArgs select,
                       ops::AttentionArgs attention);
   void feed_forward(const TokenChunk& chunk, int layer);
+  void route(const TokenChunk& chunk, int layer);
   void fold_picks(const TokenChunk& chunk, int layer);
   void all_reduce_delta(const TokenChunk& chunk);
-  void linear(const TokenChunk& chunk, ops::View<Bf16> input, const ops::Matrix& weights, ops::View<void> out,
-              ops::LinearOutput output = ops::LinearOutput::kBf16);
+  void linear(const TokenChunk& chunk, SiteId site, ops::View<Bf16> input, const ops::Matrix& weights,
+              ops::View<void> out, ops::LinearOutput output = ops::LinearOutput::kBf16);
   void add_norm(const TokenChunk& chunk, ops::View<Bf16> update, const float* pick_weights, const float* weight);
 
   ops::Backend& backend_;
@@ -71,6 +75,7 @@ class Decoder {
   const memory::KvCache& cache_;
   device::DeviceArray<std::byte> memory_;
   Activations activations_;
+  Updater updater_;
 };
 
 }  // namespace sluice::model

@@ -39,6 +39,7 @@ class Head {
   std::span<const ops::SampleResult> sample(std::span<const ops::LogitAdjustment> adjustments);
 
   std::vector<float> logits(int row) const;
+  const Bf16* chosen_rows() const { return gathered_.data(); }  // of the last project_rows()
   // For a drafter, which borrows the head between steps: [capacity][logit_stride()].
   float* logit_memory() const { return logits_.data(); }
   int logit_stride() const { return round_up(vocabulary_, kWidthMultiple); }

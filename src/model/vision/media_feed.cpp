@@ -11,8 +11,9 @@
 namespace sluice::model {
 
 MediaFeed::MediaFeed(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, const TowerLimits& limits,
-                     int cache_rows, std::span<std::byte> scratch, int threads)
+                     int cache_rows, std::span<std::byte> scratch, int threads, AdapterStore* adapters)
     : tower_(backend, checkpoint, limits, threads),
+      adapters_(adapters),
       width_(checkpoint.config().hidden_width),
       scratch_(scratch),
       cache_(backend.device(), cache_rows, checkpoint.config().hidden_width) {}
@@ -50,8 +51,7 @@ bool MediaFeed::begin(std::span<const TokenRun> runs, Bf16* embeddings) {
         const int first = std::max(starts[group], run.first_position);
         const int end = std::min(starts[group] + rows, run_end);
         if (first >= end) continue;
-        const auto same = std::ranges::find(wanted_, segment->digest(), &Wanted::digest);
-        Wanted& wanted = same == wanted_.end() ? wanted_.emplace_back(Wanted{segment}) : *same;
+        Wanted& wanted = want(segment, run.adapter);
         Bf16* to = embeddings + (first - run.first_position) * width_;
         wanted.places.push_back({group * rows + first - starts[group], end - first, to});
       }
@@ -63,8 +63,18 @@ bool MediaFeed::begin(std::span<const TokenRun> runs, Bf16* embeddings) {
   return any;
 }
 
+MediaFeed::Wanted& MediaFeed::want(const std::shared_ptr<const MediaSegment>& segment, int adapter) {
+  Wanted wanted{segment, segment->digest()};
+  if (adapters_ != nullptr && adapters_->tower_digest(adapter) != Digest{}) {
+    wanted.digest = Digester().value(wanted.digest).value(adapters_->tower_digest(adapter)).finish();
+    wanted.adapter = adapter;
+  }
+  const auto same = std::ranges::find(wanted_, wanted.digest, &Wanted::digest);
+  return same == wanted_.end() ? wanted_.emplace_back(std::move(wanted)) : *same;
+}
+
 bool MediaFeed::fill_from_cache(const Wanted& wanted) {
-  const TowerCache::Pieces* pieces = cache_.find(wanted.digest());
+  const TowerCache::Pieces* pieces = cache_.find(wanted.digest);
   if (pieces == nullptr) return false;
   for (const Place& place : wanted.places) cache_.read(*pieces, place.first_row, place.rows, place.embeddings);
   return true;
@@ -75,13 +85,15 @@ void MediaFeed::advance() {
   const MediaSegment& segment = *wanted_.front().segment;
   if (filling_.empty()) {
     filling_ = cache_.take(segment.rows(input()));
-    tower_.begin(segment, scratch_, [this](int first_row, int rows, const Bf16* values) {
+    const auto sink = [this](int first_row, int rows, const Bf16* values) {
       cache_.write(filling_, first_row, rows, values);
-    });
+    };
+    tower_.begin(segment, scratch_, sink,
+                 adapters_ == nullptr ? AdaptedRows{} : adapters_->rows_of(wanted_.front().adapter));
   }
   if (tower_.advance()) {
     counters_.encoded_rows += segment.rows(input());
-    cache_.keep(segment.digest(), std::exchange(filling_, {}));
+    cache_.keep(wanted_.front().digest, std::exchange(filling_, {}));
     fill_from_cache(wanted_.front());
     wanted_.pop_front();
   }

@@ -24,7 +24,7 @@ class MediaFeed {
 
   // `scratch` must be left alone while busy().
   MediaFeed(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, const TowerLimits& limits, int cache_rows,
-            std::span<std::byte> scratch, int threads);
+            std::span<std::byte> scratch, int threads, AdapterStore* adapters = nullptr);
 
   const VisionInput& input() const { return tower_.input(); }
   // Throws InvalidInput unless each segment can be encoded and lies on placeholders. Any thread may call this.
@@ -48,13 +48,16 @@ class MediaFeed {
   };
   struct Wanted {
     std::shared_ptr<const MediaSegment> segment;
+    Digest digest{};  // of the segment, and of an adapter that changes the tower
+    int adapter = kNoAdapter;
     std::vector<Place> places;
-    Digest digest() const { return segment->digest(); }
   };
 
+  Wanted& want(const std::shared_ptr<const MediaSegment>& segment, int adapter);
   bool fill_from_cache(const Wanted& wanted);
 
   Tower tower_;
+  AdapterStore* adapters_;
   size_t width_;
   std::span<std::byte> scratch_;
   TowerCache cache_;

@@ -60,6 +60,11 @@ uint64_t Tower::least_scratch_bytes(const checkpoint::Checkpoint& checkpoint, co
   return counter.used();
 }
 
+uint64_t Tower::adapter_bytes(const TowerLimits& limits) {
+  constexpr int kProjections = 3;
+  return sizeof(Bf16) * limits.chunk_patches * kProjections * round_up(limits.adapter_rank, ops::kRankMultiple);
+}
+
 int64_t Tower::prefill_inputs(const checkpoint::Checkpoint& checkpoint, const TowerLimits& limits) {
   const TowerWeights weights = measure_tower(checkpoint);
   return int64_t{limits.chunk_patches} * std::max(wide_values(weights), narrow_values(weights));
@@ -73,6 +78,7 @@ Tower::Tower(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
       width_(checkpoint.weights().tower->sizes.hidden_width),
       weights_(load_tower(checkpoint, backend.device(), memory_, limits.on_host ? &host_memory_ : nullptr, threads)) {
   if (limits.on_host) fetched_ = {backend.device(), weights_.largest_layer_matrix_bytes()};
+  if (limits.adapter_rank > 0) adapter_hidden_ = {backend.device(), adapter_bytes(limits) / sizeof(Bf16)};
 }
 
 void Tower::check(const MediaSegment& segment) const {
@@ -90,7 +96,7 @@ void Tower::check(const MediaSegment& segment) const {
   require(grid.patches() <= most, "makes more tokens than", most / merged_patches(input()));
 }
 
-void Tower::begin(const MediaSegment& segment, std::span<std::byte> scratch, Sink sink) {
+void Tower::begin(const MediaSegment& segment, std::span<std::byte> scratch, Sink sink, const AdaptedRows& adapted) {
   const ops::PatchGrid grid = grid_of(segment, input());
   BumpAllocator counter;
   lay_out(weights_, settings_, grid.patches(), 0, counter);
@@ -107,6 +113,7 @@ void Tower::begin(const MediaSegment& segment, std::span<std::byte> scratch, Sin
             .queries = arrays_.normed,
             .planes = arrays_.planes};
   sink_ = std::move(sink);
+  adapted_ = adapted;
 
   device::Device& device = backend_.device();
   device.synchronize();
@@ -167,15 +174,18 @@ void Tower::embed(PatchRange chunk, ops::CutPatchesArgs patches) {
 }
 
 void Tower::project_heads(PatchRange chunk, const TowerLayerWeights& layer) {
-  linear(chunk.rows, rows_of(arrays_.normed, chunk), layer.projections.matrix, arrays_.wide);
+  adapted_linear(site_of(SiteKind::kTowerProjections, layer), chunk.rows, rows_of(arrays_.normed, chunk),
+                 layer.projections.matrix, arrays_.wide);
   ops_.prepare_heads({heads_, chunk.first, chunk.rows, arrays_.wide, layer.projections.bias, weights_.rotations});
 }
 
 void Tower::feed_forward(PatchRange chunk, const TowerLayerWeights& layer, const NormWeights& next_norm) {
-  linear(chunk.rows, rows_of(arrays_.normed, chunk), layer.output.matrix, arrays_.narrow);
+  adapted_linear(site_of(SiteKind::kTowerOutput, layer), chunk.rows, rows_of(arrays_.normed, chunk),
+                 layer.output.matrix, arrays_.narrow);
   add_norm(chunk, layer.output.bias, layer.mlp_norm);
-  biased_linear(chunk.rows, rows_of(arrays_.normed, chunk), layer.up, /*gelu=*/true, arrays_.wide);
-  linear(chunk.rows, arrays_.wide, layer.down.matrix, arrays_.narrow);
+  biased_linear(site_of(SiteKind::kTowerUp, layer), chunk.rows, rows_of(arrays_.normed, chunk), layer.up, /*gelu=*/true,
+                arrays_.wide);
+  adapted_linear(site_of(SiteKind::kTowerDown, layer), chunk.rows, arrays_.wide, layer.down.matrix, arrays_.narrow);
   add_norm(chunk, layer.down.bias, next_norm);
 }
 
@@ -183,10 +193,12 @@ void Tower::feed_forward(PatchRange chunk, const TowerLayerWeights& layer, const
 void Tower::merge(PatchRange chunk) {
   const int merged = merged_patches(input());
   const int rows = chunk.rows / merged;
-  biased_linear(chunk.rows, rows_of(arrays_.residual, chunk), weights_.projector_up, /*gelu=*/true, arrays_.wide);
-  biased_linear(chunk.rows, arrays_.wide, weights_.projector_down, /*gelu=*/false, arrays_.narrow);
-  biased_linear(rows, arrays_.narrow, weights_.merger_up, /*gelu=*/true, arrays_.wide);
-  biased_linear(rows, arrays_.wide, weights_.merger_down, /*gelu=*/false, arrays_.narrow);
+  biased_linear({SiteKind::kProjectorUp}, chunk.rows, rows_of(arrays_.residual, chunk), weights_.projector_up,
+                /*gelu=*/true, arrays_.wide);
+  biased_linear({SiteKind::kProjectorDown}, chunk.rows, arrays_.wide, weights_.projector_down, /*gelu=*/false,
+                arrays_.narrow);
+  biased_linear({SiteKind::kMergerUp}, rows, arrays_.narrow, weights_.merger_up, /*gelu=*/true, arrays_.wide);
+  biased_linear({SiteKind::kMergerDown}, rows, arrays_.wide, weights_.merger_down, /*gelu=*/false, arrays_.narrow);
   sink_(chunk.first / merged, rows, arrays_.narrow);
 }
 
@@ -202,8 +214,17 @@ void Tower::linear(int rows, const Bf16* input, const ops::Matrix& weights, Bf16
   backend_.linear(ops::dense_linear(ops::RowKind::kPrefill, rows, input, matrix, out));
 }
 
-void Tower::biased_linear(int rows, const Bf16* input, const BiasedMatrix& weights, bool gelu, Bf16* out) {
-  linear(rows, input, weights.matrix, out);
+void Tower::adapted_linear(SiteId site, int rows, const Bf16* input, const ops::Matrix& weights, Bf16* out) {
+  linear(rows, input, weights, out);
+  if (!adapted_.has(site)) return;
+  ops::LowRankArgs update = adapted_.arguments(site, ops::RowKind::kPrefill, rows, adapter_hidden_.data());
+  update.input = {input, rows, weights.shape.columns};
+  update.out = {out, rows, weights.shape.rows};
+  backend_.adapter_ops().low_rank(update);
+}
+
+void Tower::biased_linear(SiteId site, int rows, const Bf16* input, const BiasedMatrix& weights, bool gelu, Bf16* out) {
+  adapted_linear(site, rows, input, weights.matrix, out);
   ops_.add_bias({rows, weights.matrix.shape.rows, out, weights.bias, gelu});
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/bump_allocator.h"
+#include "model/lora/store.h"
 #include "model/vision/tower_weights.h"
 #include "ops/backend.h"
 
@@ -14,6 +15,7 @@ struct TowerLimits {
   int segment_rows = 0;   // of the prompt, for the largest segment
   int chunk_patches = 0;  // the most that a matmul takes at once; a multiple of kBlockPatches
   bool on_host = false;   // the matrices are in pinned host memory
+  int adapter_rank = 0;   // the greatest
 };
 
 // The vision tower, the projector and the patch merger, written once against the operations.
@@ -27,6 +29,7 @@ class Tower {
   using Sink = std::function<void(int first_row, int rows, const Bf16* values)>;
 
   static uint64_t least_scratch_bytes(const checkpoint::Checkpoint& checkpoint, const TowerLimits& limits);
+  static uint64_t adapter_bytes(const TowerLimits& limits);  // which are its own
   // For OpLimits.
   static int64_t prefill_inputs(const checkpoint::Checkpoint& checkpoint, const TowerLimits& limits);
 
@@ -37,7 +40,7 @@ class Tower {
   void check(const MediaSegment& segment) const;
 
   // Drops any unfinished segment. Nothing else may use `scratch` until this one is done or dropped.
-  void begin(const MediaSegment& segment, std::span<std::byte> scratch, Sink sink);
+  void begin(const MediaSegment& segment, std::span<std::byte> scratch, Sink sink, const AdaptedRows& adapted = {});
   // Runs a layer on a GPU, or a chunk of one on the CPU, and waits. Returns true after the last.
   bool advance();
 
@@ -67,8 +70,12 @@ class Tower {
   Bf16* rows_of(Bf16* array, PatchRange chunk) const {
     return array + static_cast<ptrdiff_t>(chunk.first) * heads_.stride;
   }
+  SiteId site_of(SiteKind kind, const TowerLayerWeights& layer) const {
+    return {kind, static_cast<int>(&layer - weights_.layers.data())};
+  }
   void linear(int rows, const Bf16* input, const ops::Matrix& weights, Bf16* out);
-  void biased_linear(int rows, const Bf16* input, const BiasedMatrix& weights, bool gelu, Bf16* out);
+  void adapted_linear(SiteId site, int rows, const Bf16* input, const ops::Matrix& weights, Bf16* out);
+  void biased_linear(SiteId site, int rows, const Bf16* input, const BiasedMatrix& weights, bool gelu, Bf16* out);
   // Adds the narrow chunk to the residual, if there is a `delta_bias`.
   void add_norm(PatchRange chunk, const float* delta_bias, const NormWeights& norm);
 
@@ -81,8 +88,10 @@ class Tower {
   device::Arena host_memory_;
   TowerWeights weights_;
   device::DeviceArray<std::byte> fetched_;  // a copy of the matrix in use, if they are on the host
+  device::DeviceArray<Bf16> adapter_hidden_;
 
   // Of the segment under way.
+  AdaptedRows adapted_;
   Arrays arrays_;
   ops::PatchHeads heads_;
   Sink sink_;

@@ -169,6 +169,10 @@ void ApiKeys::take_over_from(const ApiKeys& earlier) {
   }
 }
 
+bool ApiKeys::shares_a_key_with(const ApiKeys& other) const {
+  return std::ranges::any_of(keys_, [&](const auto& key) { return other.keys_.contains(key.first); });
+}
+
 const ApiKeys::Key* ApiKeys::admit(const RequestHead& head) const {
   for (const std::string_view offered : {bearer_token(head.authorization), std::string_view(head.x_api_key)}) {
     const auto found = std::ranges::find_if(keys_, [&](const auto& key) { return same_secret(offered, key.first); });

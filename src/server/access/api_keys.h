@@ -34,6 +34,7 @@ class ApiKeys {
 
   // The key that the request carries, or null. If it carries two, that of its Authorization header.
   const Key* admit(const RequestHead& head) const;
+  bool shares_a_key_with(const ApiKeys& other) const;
   size_t size() const { return keys_.size(); }
   api::Accounts accounts() const;
 

@@ -15,6 +15,7 @@ struct RequestHead {
   std::string fetch_site;     // Sec-Fetch-Site
   std::string asked_headers;  // Access-Control-Request-Headers
   std::string accept;
+  std::string query;
 };
 
 }  // namespace sluice::server

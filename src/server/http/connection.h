@@ -30,18 +30,21 @@ struct RequestThreads {
   boost::asio::thread_pool images{8};
   boost::asio::thread_pool videos{8};
   boost::asio::thread_pool checks{8};
+  boost::asio::thread_pool control{4};
 
   boost::asio::thread_pool& to_parse(size_t body_bytes) {
     if (body_bytes <= kSmallBodyBytes) return small;
     return body_bytes <= kMediumBodyBytes ? medium : large;
   }
   boost::asio::thread_pool& to_prepare(api::Preparation work) {
+    if (work == api::Preparation::kControl) return control;
     if (work == api::Preparation::kVideos) return videos;
     if (work == api::Preparation::kImages) return images;
     return work == api::Preparation::kGrammar ? grammars : few_images;
   }
   void join() {
-    for (auto* pool : {&small, &medium, &large, &few_images, &grammars, &images, &videos, &checks}) pool->join();
+    for (auto* pool : {&small, &medium, &large, &few_images, &grammars, &images, &videos, &checks, &control})
+      pool->join();
   }
 };
 

@@ -89,7 +89,7 @@ ALIASES = "hf-overrides:\n  a0: &a0 [1, 1]\n" + "".join(f"  a{n + 1}: &a{n + 1} 
         ("api-key: ${secret}\n", "line 1 has a variable or command that was not expanded"),
         ("api-key: ''\n", "line 1: a key must be"),
         ("--api-key=secret: 1\n", "line 1: serve has no flag '--api-key'"),
-        ("enable-lora: true\n", "line 1: --enable-lora: LoRA is not supported"),
+        ("headless: true\n", "line 1: --headless: several hosts are started with mpirun"),
         ("config: other.yaml\n", "line 1: config belongs on the command line"),
         ("api-key=secret\n", "line 1: expected a flag and its value on each line"),
         ("hf-overrides:\n\trope_theta: 1\n", "indent with spaces, not tabs"),
