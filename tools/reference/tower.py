@@ -37,7 +37,7 @@ class Tower:
         self._config = config.vision_config
         self._config.rope_parameters["rope_theta"] = vision["rope_theta"]
         self._config._attn_implementation = "sdpa"
-        self._parts = torch.nn.ModuleDict(
+        self.parts = torch.nn.ModuleDict(
             {
                 "tower": modeling.MiniMaxM3VLVisionModel(self._config),
                 "projector": modeling.MiniMaxM3VLMultiModalProjector(config),
@@ -50,8 +50,8 @@ class Tower:
                 renamed = re.sub(pattern, replacement, renamed)
             if renamed != module:
                 state |= {f"{renamed}.{leaf}": tensor.to(dtype) for leaf, tensor in tensors.items()}
-        self._parts.load_state_dict(state, assign=True)
-        self._parts.eval()
+        self.parts.load_state_dict(state, assign=True)
+        self.parts.eval()
 
         settings = folder / "preprocessor_config.json"
         pixels = json.loads(settings.read_text()) if settings.exists() else {}
@@ -68,8 +68,8 @@ class Tower:
         values = (frames / 255 - self._mean) / self._deviation
         values = values.view(grid[0], group, grid[1] // merge, merge, side, grid[2] // merge, merge, side, 3)
         patches = values.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * group * side * side)
-        encoded = self._parts["tower"](patches, torch.tensor([grid])).last_hidden_state
-        rows: torch.Tensor = self._parts["projector"](encoded.squeeze(0))
+        encoded = self.parts["tower"](patches, torch.tensor([grid])).last_hidden_state
+        rows: torch.Tensor = self.parts["projector"](encoded.squeeze(0))
         return rows
 
     def _require_columns_to_matter(self) -> None:
@@ -77,7 +77,7 @@ class Tower:
         side = self._config.patch_size * self._config.spatial_merge_size
         image = torch.randint(256, (1, side, 8 * side, 3), generator=torch.Generator().manual_seed(0))
         rows, rolled = self.encode(image).float(), self.encode(image.roll(3 * side, 2)).float()
-        if self._parts["tower"].dtype == torch.float32 and torch.allclose(rows.roll(3, 0), rolled, atol=1e-4):
+        if self.parts["tower"].dtype == torch.float32 and torch.allclose(rows.roll(3, 0), rolled, atol=1e-4):
             raise RuntimeError(
                 f"the vision RoPE of transformers {transformers.__version__} is wrong; use the pinned one"
             )

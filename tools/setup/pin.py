@@ -33,6 +33,9 @@ TEST_WHEELS = [
     "mypy",
 ]
 
+# These go into a folder beside the test environment, less what that has already.
+TRAINER_WHEELS = ["transformers==5.23.0", "torch==2.13.0", "peft==0.22.0", "trl==1.21.0", "aiohttp", "requests"]
+
 # scikit-build-core is there because pip asks a source package's build back end for its name before it saves it.
 # The last three are what that needs on Python 3.10.
 INSTALLER_WHEELS = ["py-rattler==0.30.0", "scikit-build-core", "exceptiongroup", "tomli==2.0.2", "typing-extensions"]
@@ -65,6 +68,7 @@ PIP = {
     "hatch": ("3.10", ["x86_64", "aarch64"], HATCH_WHEELS),
     "test-x86_64": (TEST_PYTHON, ["x86_64"], [*TEST_WHEELS, "mlx==0.32.5", "mlx-cpu==0.32.5"]),
     "peers-x86_64": (TEST_PYTHON, ["x86_64"], ["schemathesis==4.32.5", "auditwheel==6.8.2", "hatchling"]),
+    "trainers-x86_64": (TEST_PYTHON, ["x86_64"], TRAINER_WHEELS),
     "test-aarch64": (TEST_PYTHON, ["aarch64"], [*TEST_WHEELS, "torch==2.9.1"]),
 }
 
@@ -92,9 +96,17 @@ def project_name(name: str) -> str:
     return name.lower().replace("_", "-")
 
 
+def pinned_lines(file_name: str) -> list[str]:
+    return (PINS / file_name).read_text().splitlines()[1:]
+
+
 def pip_pins(name: str, from_conda: list[str]) -> list[str]:
     python, processors, requirements = PIP[name]
-    present = {project_name(line.split("/")[1].rsplit("-", 2)[0]) for line in from_conda}
+    present = set()
+    if name == "trainers-x86_64":
+        from_conda = pinned_lines("test-x86_64.conda.txt")
+        present = {"torch", *(line.split("==")[0] for line in pinned_lines("test-x86_64.pip.txt"))}
+    present |= {project_name(line.split("/")[1].rsplit("-", 2)[0]) for line in from_conda}
     hashes: dict[str, set[str]] = {}
     for processor in processors:
         with tempfile.TemporaryDirectory() as scratch:
@@ -112,7 +124,7 @@ def pip_pins(name: str, from_conda: list[str]) -> list[str]:
             for item in json.loads(report.read_text())["install"]:
                 project = project_name(item["metadata"]["name"])
                 # pip reads markers for this machine, so it adds PyTorch's x86-only GPU packages to Arm's list.
-                if project in present or project.startswith(("nvidia-", "triton")):
+                if project in present or project.startswith(("nvidia-", "cuda-", "triton")):
                     continue
                 requirement = f"{project}=={item['metadata']['version']}"
                 sha256 = item["download_info"]["archive_info"]["hash"].removeprefix("sha256=")
