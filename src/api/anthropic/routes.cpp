@@ -121,8 +121,9 @@ Compaction compaction_by(const SummaryRule& rule) {
 
 ParsedRequest parse_message(const ApiRequest& request) {
   MessageRequest message = read_edited_request(request, std::nullopt, /*first=*/true);
+  const std::string name = request.model.name_with(message.options.adapter);
   ParsedJobs jobs = chat_jobs(std::move(message.conversation), std::move(message.options), request);
-  const std::shared_ptr<ReplyFormat> format = anthropic_format(request.model.name, std::move(message.output));
+  const std::shared_ptr<ReplyFormat> format = anthropic_format(name, std::move(message.output));
   ParsedRequest parsed{jobs.needs};
   if (message.summary_rule) {
     parsed =

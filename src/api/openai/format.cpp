@@ -33,8 +33,9 @@ OpenAiFormat::OpenAiFormat(const Names& names, const ServedModel& model, OutputO
       created_(std::time(nullptr)) {}
 
 Json OpenAiFormat::envelope(std::string_view object) const {
+  const std::string& name = options_.adapter_name.empty() ? model_.name : options_.adapter_name;
   Json fields = {
-      {"id", id_}, {"object", object}, {"created", created_}, {"model", model_.name}, {"choices", Json::array()}};
+      {"id", id_}, {"object", object}, {"created", created_}, {"model", name}, {"choices", Json::array()}};
   if (options_.lacks_search) fields["unavailable_tools"] = Json::array({"web_search"});
   return fields;
 }
@@ -55,7 +56,7 @@ Json OpenAiFormat::new_choice(size_t index, const std::optional<Ending>& ending)
   Json choice = {{"index", index}, {"finish_reason", nullptr}, {"stop_reason", nullptr}, {"logprobs", nullptr}};
   if (!ending) return choice;
   choice["finish_reason"] = ending->called_tools ? "tool_calls" : "stop";
-  if (ending->out_of_tokens) choice["finish_reason"] = "length";
+  if (ending->out_of_tokens) choice["finish_reason"] = ending->aborted ? "abort" : "length";
   if (ending->repeated) {
     choice.update({{"finish_reason", "repetition"}, {"stop_reason", "repetition_detected"}});
   } else if (ending->stop_string) {

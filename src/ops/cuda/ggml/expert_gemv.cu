@@ -44,7 +44,7 @@ struct Stage {
   bool gated;
   const QuantizedCell* inputs;
   Bf16* out;
-  QuantizedCell* quantized_out;  // in its place, if that is null
+  QuantizedCell* quantized_out;  // of a gated stage, which may have either or both
 };
 
 // Step 1, called by the 16 `lanes` that hold a cell's values.
@@ -155,22 +155,23 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 && kIsNarrow<kT
   if (warp_index() >= group.count) return;
 
   // Steps 4 and 5, with a lane for each weight row.
-  const float sum = fold_accumulators(accumulators[warp_index()][lane]) * scale;
+  float sum = fold_accumulators(accumulators[warp_index()][lane]) * scale;
   if (!stage.gated) {
     stage.out[own_pick * matrix.shape.rows + first_strip * kStripRows + lane] = to_bf16(sum);
     return;
   }
   constexpr unsigned kGateLanes = 0x00FF00FF;
+  const int column = lane / kStripRows * kHalfStripRows + lane % kHalfStripRows;
+  if (args.update != nullptr) {
+    const int updated_cell = (2 * own_pick + lane / kHalfStripRows % 2) * gridDim.x + blockIdx.x;
+    sum += to_float(Bf16{__ldcg(&args.update[updated_cell * ggml::kCellColumns + column].bits)});
+  }
   const float up = __shfl_down_sync(kWholeWarp, sum, kHalfStripRows);
   if (((kGateLanes >> lane) & 1) == 0) return;
   const Bf16 inner = to_bf16(args.swiglu(sum, up));
-  const int column = lane / kStripRows * kHalfStripRows + lane % kHalfStripRows;
   const int cell = own_pick * gridDim.x + blockIdx.x;
-  if (stage.out != nullptr) {
-    stage.out[cell * ggml::kCellColumns + column] = inner;
-  } else {
-    store_quantized(inner, column, kGateLanes, stage.quantized_out[cell]);
-  }
+  if (stage.out != nullptr) stage.out[cell * ggml::kCellColumns + column] = inner;
+  if (stage.quantized_out != nullptr) store_quantized(inner, column, kGateLanes, stage.quantized_out[cell]);
 }
 
 void launch_stage(const Context& context, const ExpertMlpArgs& args, const Stage& stage) {
@@ -214,20 +215,21 @@ void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args) {
   const Scratch scratch(allocator, args.rows, args.picks_per_row, shape.hidden_width(), shape.inner_width(),
                         args.experts);
   if (args.part != ExpertPart::kWhole) return run_part(context, args, scratch);
+  Bf16* kept_inner = args.is_adapted() ? args.inner : nullptr;
   if (is_ggml(shape.gate_up.format) && is_ggml(shape.down.format)) {
     quantize(context, args.input, args.rows * shape.hidden_width(), scratch.input);
-    launch_stage(context, args, {shape.gate_up, 0, true, scratch.input, nullptr, scratch.inner});
+    launch_stage(context, args, {shape.gate_up, 0, true, scratch.input, kept_inner, scratch.inner});
     return launch_stage(context, args, {shape.down, shape.down_offset(), false, scratch.inner, args.out, nullptr});
   }
   launch(context, find_down_matrices_kernel, {1, kHelperThreads}, args.slots, args.experts, shape.down_offset(),
          scratch.down_slots);
   ExpertMlpArgs gated = args;
   gated.part = ExpertPart::kGated;
-  gated.out = scratch.inner_values;
+  gated.out = args.is_adapted() ? kept_inner : scratch.inner_values;
   run_part(context, gated, scratch);
   ExpertMlpArgs down = args;
   down.part = ExpertPart::kDown;
-  down.input = scratch.inner_values;
+  down.input = gated.out;
   down.slots = scratch.down_slots;
   run_part(context, down, scratch);
 }
