@@ -44,7 +44,7 @@ struct MemoryRequirements {
   uint64_t dense_bytes = 0;
   uint64_t host_weight_bytes = 0;  // that a GPU reads from host memory, and which are not among those
   uint64_t tower_bytes = 0;        // the vision tower's part of the dense weights
-  uint64_t adapter_bytes = 0;  // the slots for LoRA adapters, which count as dense weights too
+  uint64_t adapter_bytes = 0;      // the slots for LoRA adapters, which count as dense weights too
   uint64_t media_bytes = 0;        // of host memory, for the tower's outputs
   uint64_t request_bytes = 0;      // of host memory, for requests in progress
   uint64_t expert_bytes = 0;

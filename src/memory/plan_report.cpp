@@ -54,10 +54,9 @@ std::vector<std::string> describe(const MemoryRequirements& required, const Memo
   }
   if (gpu && !required.unified) {
     const uint64_t dense = required.host_weight_bytes;
-    lines.push_back(fmt::format("host memory: {}{}prefix cache {}; {}",
-                                dense > 0 ? fmt::format("dense weights {}, ", format_bytes(dense)) : "",
-                                plan.tiers ? on_host + ", " : "",
-                                pages(plan.host_pages, required.page_bytes), describe(required.host_memory)));
+    lines.push_back(fmt::format(
+        "host memory: {}{}prefix cache {}; {}", dense > 0 ? fmt::format("dense weights {}, ", format_bytes(dense)) : "",
+        plan.tiers ? on_host + ", " : "", pages(plan.host_pages, required.page_bytes), describe(required.host_memory)));
   }
   if (required.low_vram) {
     lines.push_back(

@@ -96,10 +96,20 @@ TEST_P(Adapters, OnEachFormatOfWeights) {
 
 TEST_P(Adapters, SanitizeWhoeverComputesAMiss) { expect_same_bits_in_each_way_of_missing(); }
 
+TEST_P(Adapters, OnGgmlTypesWhoeverComputesAMiss) {
+  SLOW_UNDER_SANITIZERS();
+  prompt_tokens_ = 9;
+  checkpoint_ = checkpoint::make_synthetic_checkpoint(
+      {.layers = 4, .kv_heads = 1, .expert_width = 256, .format = checkpoint::CheckpointFormat::kUdIq1M});
+  expect_each_as_if_alone();
+  const ExpertCounters done = expect_same_bits({.device_slots = 8, .fewest_device_slots = 8, .host_slots = 24});
+  for (const int64_t count : {done.shared, done.on_cpu, done.over_link}) EXPECT_GT(count, 0);
+}
+
 TEST_P(Adapters, InTwoLanes) {
   SLOW_UNDER_SANITIZERS();
   const ExpertCounters done = expect_same_bits({.device_slots = 8, .fewest_device_slots = 8, .host_slots = 24}, 2);
-  EXPECT_EQ(done.two_lane_steps, backend().capabilities().host_polling ? 4 : 0);
+  EXPECT_EQ(done.extra_lanes, backend().capabilities().host_polling ? 4 : 0);
 }
 
 TEST_P(Adapters, SanitizeAPrefillThatTheCpuShares) {

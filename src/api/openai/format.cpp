@@ -34,8 +34,7 @@ OpenAiFormat::OpenAiFormat(const Names& names, const ServedModel& model, OutputO
 
 Json OpenAiFormat::envelope(std::string_view object) const {
   const std::string& name = options_.adapter_name.empty() ? model_.name : options_.adapter_name;
-  Json fields = {
-      {"id", id_}, {"object", object}, {"created", created_}, {"model", name}, {"choices", Json::array()}};
+  Json fields = {{"id", id_}, {"object", object}, {"created", created_}, {"model", name}, {"choices", Json::array()}};
   if (options_.lacks_search) fields["unavailable_tools"] = Json::array({"web_search"});
   return fields;
 }

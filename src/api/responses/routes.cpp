@@ -79,7 +79,8 @@ ReplyOptions read_response_options(const Field& body, const ResponsesHistory& hi
 Json as_written(float number) { return Json::parse(fmt::format("{}", number)); }
 
 // A response repeats its request's settings, and clients' types require most of them.
-std::string settings_of(const Field& body, const ServedModel& model, const NamedAdapter& adapter, const std::set<std::string>& unavailable_tools) {
+std::string settings_of(const Field& body, const ServedModel& model, const NamedAdapter& adapter,
+                        const std::set<std::string>& unavailable_tools) {
   Json settings = {{"instructions", nullptr},
                    {"max_output_tokens", nullptr},
                    {"metadata", Json::object()},

@@ -144,7 +144,8 @@ class Multiplier {
                 {format, batch_rows, integers, integers ? kIntegerGemvThreads : shader::kWorkgroupSize, strips}};
       if (is_ggml(shape.format)) kernel = {"ggml_gemv", {format, batch_rows, integers}};
       footprint = footprint_of(args);
-    } else if (const auto& sizes = context_.matrices; sizes && shape.format != WeightFormat::kBf16 && !is_ggml(shape.format)) {
+    } else if (const auto& sizes = context_.matrices;
+               sizes && shape.format != WeightFormat::kBf16 && !is_ggml(shape.format)) {
       batch_rows = shader::kMatrixGemmRows;
       kernel = matrix_kernel("matrix_gemm", format, *sizes, shader::kMatrixGemmSubgroups);
       kernel.constants[6] = sizes->shared_bytes >= kSharedBytesForTwoGroups ? 2 : 1;
@@ -159,8 +160,8 @@ class Multiplier {
     const int batches = make_batches(source, args.out.rows, batch_rows);
     const double weights = static_cast<double>(strips) * kStripRows * shape.columns;
     context_.launch(kernel, {int64_t{batches} * (shape.strips() / strips), weights * (batch_rows + kCostOfByte)},
-                    shader::MatmulArguments{source, inputs, outputs_of(args), activation_of(args), table,
-                                            args.out.rows, batches, shape.strips(), shape.trellis_bits()},
+                    shader::MatmulArguments{source, inputs, outputs_of(args), activation_of(args), table, args.out.rows,
+                                            batches, shape.strips(), shape.trellis_bits()},
                     footprint);
   }
 

@@ -31,7 +31,7 @@ struct Fetched {
 int weight_lane(int index, int step) { return 4 * (index / 2 % 8) + 2 * (step % 2) + index % 2; }
 
 Fetched fetch(Address strip, Address inputs, int index, int step) {
-  return Fetched(fetch_weights(advance(strip, step / 2 * tile_bytes()), weight_lane(index, step), index / 16 % 2),
+  return Fetched(fetch_weights(tile_at(strip, 0, step / 2), weight_lane(index, step), index / 16 % 2),
                  load_chunk(inputs, 4 * step + index % 4));
 }
 

@@ -97,7 +97,7 @@ struct FetchedWeights {
 // `lane` is 4g + t, and `part` is the strip's half.
 FetchedWeights fetch_weights(Address tile, int lane, int part) {
   FetchedWeights fetched = FetchedWeights(tile, uvec4[](uvec4(0), uvec4(0)), 0u, 0u);
-  if (kFormat == kTrellis) return fetched;
+  if (kFormat >= kTrellis) return fetched;
   if (kFormat == kBf16Weights) {
     [[unroll]] for (int i = 0; i < 2; ++i)
       fetched.codes[i] = load_chunk(tile, 64 * part + 32 * i + lane);
@@ -126,7 +126,7 @@ FetchedWeights[2] fetch_both(Address tile, int lane) {
 WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
   WeightBlock block;
 #ifdef GGML_WEIGHTS
-  const GgmlCell cell = load_ggml_cell(tile & ~3ul, 64 * int(tile & 3ul) + 2 * lane + part, ggml_codebooks());
+  const GgmlCell cell = load_ggml_cell(fetched.tile & ~3ul, 64 * int(fetched.tile & 3ul) + 2 * lane + part, ggml_codebooks());
   [[unroll]] for (int i = 0; i < 4; ++i)
     block.codes[i] = ggml_weights(cell, i);
   block.scale = 1.0;
