@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "api/wire.h"
+#include "base/error.h"
 #include "base/units.h"
 #include "checkpoint/gguf/container.h"
 #include "checkpoint/gguf/tensors.h"

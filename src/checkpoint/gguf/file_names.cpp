@@ -124,6 +124,7 @@ std::optional<FileSet> find_set(const fs::path& given) {
   }
   if (sets.size() < 2) return sets.empty() ? std::nullopt : std::optional(sets.front());
   std::vector<std::string> names;
+  names.reserve(sets.size());
   for (const FileSet& set : sets) names.push_back(set.part(0).lexically_relative(fs::canonical(path)));
   fail("{} has several GGUF models: give one of {}", given.string(), fmt::join(names, ", "));
 }

@@ -208,7 +208,7 @@ int64_t stored_head_row(int64_t row, int64_t head_width) {
 
 // Gives `out` in runs that are neighbours in the file too. locate(run) is the tensor and the first value of each.
 template <typename Locate>
-ComputedTensor::Values in_runs(uint64_t run_length, Locate locate) {
+ComputedTensor::Values in_runs(uint64_t run_length, const Locate& locate) {
   return [=](uint64_t first, std::span<float> out) {
     while (!out.empty()) {
       const size_t count = std::min<uint64_t>(out.size(), run_length - first % run_length);

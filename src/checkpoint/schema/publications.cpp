@@ -31,7 +31,7 @@ Coding exl3_coding(ModuleRole role) {
 // Where the publishers do not say which layers have which type, these are spread to give the published size.
 std::string_view expert_type(CheckpointFormat format, bool down, int layer) {
   if (format == kUdQ8KXl || format == kUdQ4KXl) return "NVFP4";
-  if (format == kMayaXs) return layer % 5 == 4 ? "IQ2_XXS" : "IQ1_S";
+  if (format == kMayaXs) return layer % 10 == 9 ? "IQ2_XXS" : "IQ1_S";
   if (format == kMayaS)
     return layer % 20 == 19 ? "IQ3_XXS" : layer % 20 == 14 ? "IQ2_S" : layer % 5 == 4 ? "IQ2_XS" : "IQ2_XXS";
   if (down) return layer == 52 || layer >= 58 ? "IQ4_XS" : "IQ3_XXS";

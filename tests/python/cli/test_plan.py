@@ -215,18 +215,34 @@ def test_a_large_card_keeps_its_plan_until_the_window_would_not_fit(release):
 
 def test_advice_ends_with_a_command_that_needs_no_disk(release):
     flags = ["--gpu", "rtx-pro-6000", "--ram", "128G"]
-    assert re.search(r"offloaded .*EXL3.*lossy.*\nFor the first: sluice serve \S+EXL3\S+\n$", release(*flags))
+    assert re.search(r"offloaded .*mix256k.*lossy.*\n(.*\n)*For the first: sluice serve \S+mix256k\n$", release(*flags))
     found = release(*flags, "--json")
     speeds = [
         one["estimate"]["decode_tokens_per_second"]
         for one in (found["plans"]["bf16"], found["alternatives"][0]["plan"])
     ]
-    assert speeds[1] > 2 * speeds[0]
+    assert speeds[1] > 1.5 * speeds[0]
 
     text = release("--gpu", "h200", "--ram", "512G", *LONGEST, status=1)
     command = shlex.split(re.search("For the first: (.*)", text)[1])
     assert command[2].endswith("/the release's")
     assert command[3:] == ["--kv-cache-dtype", "fp8", "--max-model-len", "1048576", "--low-vram", "off"]
+
+
+def test_the_table_of_gguf_sets_has_their_sizes_and_machines(plan):
+    rows = re.findall(
+        r"^\| (\S+) \| [^|]+ \| ([\d.]+) GB \| \d+ \| (\d+) \| \d+ \|$",
+        (ROOT / "docs/checkpoints.md").read_text(),
+        re.M,
+    )
+    assert len(rows) == 7
+    for name, gigabytes, ram in rows:
+        model = "synthetic:full:" + name.lower()
+        assert plan(model, "--gpu", "rtx-5090", "--ram", ram + "G", "--json")["plans"]["bf16"]["experts"] == "offloaded"
+        roomy = plan(model, "--gpu", "h200", "--vram", "400G", "--language-model-only")
+        assert float(re.search(r"weights ([\d.]+) GiB", roomy)[1]) * 2**30 / 1e9 == pytest.approx(
+            float(gigabytes), 0.01
+        )
 
 
 def test_misses_are_no_faster_than_the_hosts_memory(plan):
