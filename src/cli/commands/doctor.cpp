@@ -115,6 +115,7 @@ std::vector<engine::SelfTestCase> every_case(const ops::Backend& backend, bool i
   for (const auto& [name, format] : checkpoint::checkpoint_formats()) {
     cases.push_back({format, caches[cases.size() % caches.size()], cases.size() % 2 == 1});
   }
+  cases.push_back({.adapted = true});
   if (is_gpu) cases.push_back({.prompt_tokens = kLongPromptTokens});
   return cases;
 }

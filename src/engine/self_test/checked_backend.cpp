@@ -143,6 +143,19 @@ void CheckedBackend::expert_mlp(const ops::ExpertMlpArgs& args) {
         is_exact ? Match::kExact : Match::kNearBf16);
 }
 
+void CheckedBackend::low_rank(const ops::LowRankArgs& args) {
+  real_.adapter_ops().low_rank(args);
+  const bool is_float = args.output == ops::UpdateOutput::kAddToFloat;
+  check("low_rank", fmt::format("{}, {}", args.picks != nullptr ? "experts" : "dense", name_of(args.kind)),
+        is_float ? args.out.as<float>().bytes() : args.out.as<Bf16>().bytes(),
+        is_float ? Match::kNearFloat : Match::kNearBf16);
+}
+
+void CheckedBackend::activate(const ops::ActivateArgs& args) {
+  real_.adapter_ops().activate(args);
+  check("activate", "with an adapter's update", args.out.bytes(), Match::kNearBf16);
+}
+
 void CheckedBackend::sample(const ops::SampleArgs& args) {
   real_.sample(args);
   const ops::View<std::byte> results = ops::View<ops::SampleResult>{args.results, args.rows, 1}.bytes();

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "ops/backend.h"
+#include "ops/low_rank.h"
 
 namespace sluice::engine {
 
@@ -21,7 +22,7 @@ struct SelfTestResult {
   std::string fault;    // empty if all is well
 };
 
-class CheckedBackend final : public ops::Backend {
+class CheckedBackend final : public ops::Backend, private ops::AdapterOps {
  public:
   using Record = std::deque<std::vector<std::byte>>;
   enum class Role { kRecord, kCompare };
@@ -54,9 +55,13 @@ class CheckedBackend final : public ops::Backend {
     has_tower_ = true;
     return real_.vision();
   }
+  ops::AdapterOps& adapter_ops() override { return *this; }
 
  private:
   enum class Match { kExact, kNearBf16, kNearFloat, kMostIndices };
+
+  void low_rank(const ops::LowRankArgs& args) override;
+  void activate(const ops::ActivateArgs& args) override;
 
   static std::string compare(Match match, std::span<const std::byte> got, std::span<const std::byte> expected);
   void check(const char* subject, const std::string& variant, ops::View<const std::byte> output, Match match);

@@ -20,6 +20,7 @@ constexpr int kStepRows = 8;   // of each sequence
 constexpr int kImageSide = 4;  // in tokens
 constexpr int kTinyThreads = 2;
 constexpr size_t kNamedFaults = 3;
+constexpr int kAdapterRank = 16;
 
 std::unique_ptr<checkpoint::Checkpoint> tiny_model(const SelfTestCase& one) {
   return checkpoint::make_synthetic_checkpoint(
@@ -42,14 +43,19 @@ bool can_run(const ops::Backend& backend, const checkpoint::Checkpoint& checkpoi
 model::ModelLimits tiny_limits(const ops::Backend& backend, const checkpoint::Checkpoint& checkpoint,
                                const SelfTestCase& one) {
   const int window = one.prompt_tokens + kSteps * kStepRows;
-  return {.prefill_rows = one.prompt_tokens + kOtherPromptTokens,
-          .decode_rows = 2 * kStepRows,
-          .sequences = 2,
-          .window = window,
-          .pages = ceil_div(window, kBlockTokens) + 1,
-          .candidates = checkpoint.config().vocabulary,
-          .cache_format = one.cache_format,
-          .media_rows = backend.capabilities().vision ? kImageSide * kImageSide : 0};
+  model::ModelLimits limits{.prefill_rows = one.prompt_tokens + kOtherPromptTokens,
+                            .decode_rows = 2 * kStepRows,
+                            .sequences = 2,
+                            .window = window,
+                            .pages = ceil_div(window, kBlockTokens) + 1,
+                            .candidates = checkpoint.config().vocabulary,
+                            .cache_format = one.cache_format,
+                            .media_rows = backend.capabilities().vision ? kImageSide * kImageSide : 0};
+  if (one.adapted) {
+    limits.adapters = std::make_shared<model::AdapterLayout>(
+        checkpoint, checkpoint::RankShard{}, model::AdapterRoom{1, kAdapterRank, kAdapterRank}, limits.media_rows > 0);
+  }
+  return limits;
 }
 
 template <typename T>
@@ -81,6 +87,7 @@ std::vector<uint32_t> converse(ops::Backend& backend, const checkpoint::Checkpoi
   model.claim_pages();
   model.cache().map(0, 0, std::span(pages).subspan(1));
   model.cache().map(1, 0, std::span(pages).first(1));
+  if (limits.adapters) model.adapters()->load(0, fmt::format("synthetic:{}:all", kAdapterRank), kTinyThreads);
 
   std::vector<TokenId> tokens = random_values<TokenId>(limits.window, limits.candidates);
   std::vector<PlacedMedia> media;
@@ -90,7 +97,9 @@ std::vector<uint32_t> converse(ops::Backend& backend, const checkpoint::Checkpoi
         {std::make_shared<MediaSegment>(1, side, side, random_values<uint8_t>(size_t{3} * side * side, 256)), {1}});
   }
   const auto run_of = [&](int sequence, int first, int count) {
-    return model::TokenRun{std::span(tokens).subspan(first, count), first, sequence};
+    model::TokenRun run{std::span(tokens).subspan(first, count), first, sequence};
+    if (limits.adapters && sequence == 0) run.adapter = 0;
+    return run;
   };
   const int prompt_tokens = limits.prefill_rows - kOtherPromptTokens;
   std::array prompts{run_of(0, 0, prompt_tokens), run_of(1, 0, kOtherPromptTokens)};

@@ -15,6 +15,7 @@ struct SelfTestCase {
   ops::CacheFormat cache_format = ops::CacheFormat::kBf16;
   bool full_attention = false;  // in the first layer, as in M3
   int prompt_tokens = 400;      // enough for the indexer to have a choice
+  bool adapted = false;         // the longer of its two sequences has a LoRA adapter on every module
 };
 
 // The case whose kernels are most like those that this model runs.

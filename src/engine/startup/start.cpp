@@ -72,9 +72,13 @@ void test_untried_gpu(ops::Backend& backend, const checkpoint::Checkpoint& whole
   if (!options.self_test || !backend.device().is_gpu() || backend.device().info().is_tried) return;
   const Stopwatch watch;
   options.enforce_eager = true;
-  const std::vector<SelfTestResult> results =
-      test_operations(*open_backend(options, gpu), self_test_like(whole, options.cache_format),
-                      options.threads.value_or(platform::usable_cores()));
+  const int threads = options.threads.value_or(platform::usable_cores());
+  SelfTestCase one = self_test_like(whole, options.cache_format);
+  std::vector<SelfTestResult> results = test_operations(*open_backend(options, gpu), one, threads);
+  if (options.adapters.slots > 0) {
+    one.adapted = true;
+    std::ranges::move(test_operations(*open_backend(options, gpu), one, threads), std::back_inserter(results));
+  }
   refuse_faults(backend, results);
   log_info(fmt::format("self-test: Sluice is untried on this kind of GPU; {} checks agree with the CPU ({:.1f} s)",
                        results.size(), watch.seconds()));

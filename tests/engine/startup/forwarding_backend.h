@@ -27,6 +27,7 @@ class ForwardingBackend : public ops::Backend {
   void read_memory(std::span<const std::byte> memory) override { cpu_->read_memory(memory); }
   ops::VisionOps& vision() override { return cpu_->vision(); }
   ops::DraftOps& draft_ops() override { return cpu_->draft_ops(); }
+  ops::AdapterOps& adapter_ops() override { return cpu_->adapter_ops(); }
 
  private:
   std::unique_ptr<Backend> cpu_ = ops::open_backend("cpu", {.threads = 2, .eager = true});

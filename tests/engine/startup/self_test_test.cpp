@@ -14,7 +14,7 @@ namespace {
 using testing::IsEmpty;
 
 // Gets one operation wrong, in a way that a kernel might.
-class WrongBackend final : public ForwardingBackend {
+class WrongBackend final : public ForwardingBackend, private ops::AdapterOps {
  public:
   explicit WrongBackend(std::string wrong) : wrong_(std::move(wrong)) {}
 
@@ -47,8 +47,20 @@ class WrongBackend final : public ForwardingBackend {
     if (wrong_ == "sample") run.candidates /= 2;
     ForwardingBackend::sample(run);
   }
+  ops::AdapterOps& adapter_ops() override { return *this; }
 
  private:
+  void low_rank(const ops::LowRankArgs& args) override {
+    ops::LowRankArgs run = args;
+    if (wrong_ == "low_rank") run.row_adapters = nullptr;
+    ForwardingBackend::adapter_ops().low_rank(run);
+  }
+  void activate(const ops::ActivateArgs& args) override {
+    ops::ActivateArgs run = args;
+    if (wrong_ == "activate") run.interleaved = !args.interleaved;
+    ForwardingBackend::adapter_ops().activate(run);
+  }
+
   std::string wrong_;
 };
 
@@ -63,9 +75,11 @@ std::set<std::string> blamed(std::span<const SelfTestResult> results) {
 
 TEST(SelfTest, BlamesTheOperationThatIsWrongAndNoOther) {
   SLOW_UNDER_SANITIZERS();
-  for (const std::string wrong : {"linear", "select_blocks", "attention", "expert_mlp", "sample"}) {
+  for (const std::string wrong :
+       {"linear", "select_blocks", "attention", "expert_mlp", "sample", "low_rank", "activate"}) {
     WrongBackend backend(wrong);
-    const std::vector<SelfTestResult> results = test_operations(backend, {}, 2);
+    const std::vector<SelfTestResult> results =
+        test_operations(backend, {.adapted = wrong == "low_rank" || wrong == "activate"}, 2);
     EXPECT_EQ(blamed(results), std::set{wrong});
     EXPECT_TRUE(fails_with([&] { refuse_faults(backend, results); }, {"the trial back end", wrong, "sluice doctor"}));
   }
@@ -93,6 +107,7 @@ class SoundBackend : public ops::BackendTest {};
 TEST_P(SoundBackend, PassesTheSelfTestThoughItRoundsDifferently) {
   SLOW_UNDER_SANITIZERS();
   EXPECT_THAT(blamed(test_operations(backend(), {.cache_format = ops::CacheFormat::kNvfp4}, 2)), IsEmpty());
+  EXPECT_THAT(blamed(test_operations(backend(), {.adapted = true}, 2)), IsEmpty());
   EXPECT_THAT(blamed(test_placements(backend(), backend(), {})), IsEmpty());
 }
 

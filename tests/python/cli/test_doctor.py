@@ -4,6 +4,7 @@ import re
 import subprocess
 
 OPERATIONS = "gather add_norm linear prepare_heads select_blocks attention route expert_mlp sample add_parts copy_rows"
+OPERATIONS += " low_rank activate"
 
 
 def test_it_checks_every_operation_each_placement_and_the_ranks(sluice, device):
