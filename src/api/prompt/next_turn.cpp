@@ -63,7 +63,9 @@ void TurnPreparer::post(NextTurn turn) {
 }
 
 void TurnPreparer::prepare(NextTurn& turn) try {
-  engine::GenerationRequest request{.cache_salt = turn.cache_salt(), .adapter = std::move(turn.adapter)};
+  engine::GenerationRequest request;
+  request.cache_salt = turn.cache_salt();
+  request.adapter = std::move(turn.adapter);
   const MediaPrompt prompt =
       std::move(turn).encode(chat_template_, tokenizer_, generator_.vision().value_or(VisionInput{}));
   request.prompt = prompt.tokens();

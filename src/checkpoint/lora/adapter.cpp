@@ -80,7 +80,7 @@ class AdapterBinder {
 
   // PEFT wraps the experts' module once for each parameter, and does not name them. Gate and up are wrapped first.
   std::string with_parameter(const std::string& stem, const ListedTensor& a) const {
-    const std::string name = module_name(stem);
+    std::string name = module_name(stem);
     if (name.ends_with(".experts.base_layer")) return name.substr(0, name.rfind('.')) + ".gate_up_proj";
     if (!name.ends_with(".experts")) return name;
     if (tensors_.find(stem + ".base_layer.lora_A.weight") != nullptr) return name + ".down_proj";

@@ -67,7 +67,9 @@ std::unique_ptr<engine::Generator> load_weights(const checkpoint::Checkpoint& ch
   try {
     return engine::start_engine(checkpoint, options, bar.callback());
   } catch (const memory::DoesNotFit&) {
-    log_alternatives(folder, asked);
+    ModelOptions with_adapters = asked;
+    rollouts.apply_to(with_adapters.engine);
+    log_alternatives(folder, with_adapters);
     throw;
   }
 }

@@ -137,32 +137,32 @@ std::shared_ptr<const Adapter> ControlledEngine::load_adapter(const std::string&
   return adapter;
 }
 
-void ControlledEngine::hold_arrivals(PauseMode mode) {
+uint64_t ControlledEngine::hold_arrivals(PauseMode mode) {
   {
     const std::lock_guard state(state_mutex_);
     paused_ = true;
   }
-  if (!engine_) return;
-  engine_->set_frozen(mode == PauseMode::kKeep);
-  if (mode != PauseMode::kAbort) return;
+  if (engine_) engine_->set_frozen(mode == PauseMode::kKeep);
   std::unique_lock lock(requests_mutex_);
+  const uint64_t resumptions = resumptions_;
+  if (mode != PauseMode::kAbort) return resumptions;
   const std::map<RequestId, std::string> started = started_;
   lock.unlock();
   for (const auto& [id, label] : started) engine_->abort(id);
+  return resumptions;
 }
 
 // Or until the pause has ended, since more would then keep coming.
-void ControlledEngine::await_started_requests() {
+void ControlledEngine::await_started_requests(uint64_t resumptions) {
   std::unique_lock lock(requests_mutex_);
-  changed_.wait(lock, [this, before = resumptions_] { return started_.empty() || resumptions_ != before; });
+  changed_.wait(lock, [&] { return started_.empty() || resumptions_ != resumptions; });
 }
 
 void ControlledEngine::pause(PauseMode mode) {
-  {
-    const std::lock_guard control(control_mutex_);
-    hold_arrivals(mode);
-  }
-  if (mode != PauseMode::kKeep) await_started_requests();
+  std::unique_lock control(control_mutex_);
+  const uint64_t resumptions = hold_arrivals(mode);
+  control.unlock();
+  if (mode != PauseMode::kKeep) await_started_requests(resumptions);
 }
 
 // The engine stands still until it has them all, so that they share their first batch.
@@ -176,15 +176,17 @@ void ControlledEngine::release_arrivals() {
   ++resumptions_;
   changed_.notify_all();
   lock.unlock();
+  std::vector<std::pair<Listener, std::string>> refused;
   for (auto& [id, held] : arrivals) {
     try {
       start(id, held);
     } catch (const Error& error) {  // its media could not be checked during a sleep
-      held.listener({.finish = FinishReason::kError, .error = error.what()});
+      refused.emplace_back(std::move(held.listener), error.what());
     }
   }
   state.unlock();
   engine_->set_frozen(false);
+  for (const auto& [listener, error] : refused) listener({.finish = FinishReason::kError, .error = error});
 }
 
 void ControlledEngine::resume() {
@@ -238,8 +240,7 @@ void ControlledEngine::sleep(PauseMode mode) {
   if (!restart_) fail("a job of several ranks cannot sleep, since its other processes could not be started again");
   const std::lock_guard control(control_mutex_);
   if (!engine_) return;
-  hold_arrivals(mode);
-  await_started_requests();
+  await_started_requests(hold_arrivals(mode));
   if (!slots_.empty())
     sleeping_adapters_ = std::make_unique<model::AdapterStore>(*host_, engine_->adapters()->layout());
   copy_adapters(sleeping_adapters_.get(), engine_->adapters());

@@ -59,12 +59,12 @@ class ControlledEngine final : public Generator, private Control {
   void salt(GenerationRequest& request) const;
   void start(RequestId id, Held held);
   // These need `control_mutex_`.
-  void hold_arrivals(PauseMode mode);
+  uint64_t hold_arrivals(PauseMode mode);  // returns the count of resumptions so far
   void release_arrivals();
   int take_free_slot();
   void copy_adapters(model::AdapterStore* to, const model::AdapterStore* from) const;
 
-  void await_started_requests();
+  void await_started_requests(uint64_t resumptions);
 
   const Restart restart_;
   const int threads_;
@@ -85,7 +85,7 @@ class ControlledEngine final : public Generator, private Control {
   uint64_t resumptions_ = 0;
   std::condition_variable changed_;
 
-  // Shared by requests. Guards the rest, which change only with `control_mutex_` held too.
+  // Shared by requests. Guards the rest. All but the epoch change only with `control_mutex_` held too.
   mutable std::shared_mutex state_mutex_;
   bool paused_ = false;
   std::optional<uint64_t> cache_epoch_;
