@@ -195,7 +195,7 @@ def test_an_aborted_request_keeps_its_tokens_and_the_others_go_on(server):
 
 def test_a_pause_can_wait_for_the_requests_in_progress(server):
     with ThreadPoolExecutor(1) as pool:
-        (reply,) = start_long_replies(server, pool, "first", tokens=300)
+        (reply,) = start_long_replies(server, pool, "first", tokens=1200)
         ask(server, "/pause?mode=keep")
         ask(server, "/pause?mode=wait")
         wait_until(lambda: server.metric("vllm:num_requests_running") == 0)

@@ -110,9 +110,9 @@ def test_pages_follow_an_adapters_content_and_not_its_name(server, root, light_m
 
 def test_a_running_request_ends_on_the_adapter_that_it_began_with(server):
     load(server, "second", "v2")
-    expected = scores(server, "second", max_tokens=600)
+    expected = scores(server, "second", max_tokens=2500)
     with ThreadPoolExecutor(1) as pool:
-        reply = pool.submit(scores, server, "second", max_tokens=600)
+        reply = pool.submit(scores, server, "second", max_tokens=2500)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 1)
         ask(server, "/pause?mode=keep&clear_cache=false")
         assert ask(server, "/load_lora_adapter", {"lora_name": "second", "lora_path": "v3"}) == {"status": "ok"}
@@ -121,7 +121,7 @@ def test_a_running_request_ends_on_the_adapter_that_it_began_with(server):
         assert (status, answer["error"]["code"], reply.done()) == (503, "no_free_slot", False)
         ask(server, "/resume")
         assert reply.result() == expected
-    assert scores(server, "second", max_tokens=600) != expected
+    assert scores(server, "second", max_tokens=2500) != expected
     assert "removed" in ask(server, UNLOAD, {"lora_name": "second"})
     assert call(server, UNLOAD, {"lora_name": "second"})[0] == 404
     assert names(server) == ["model", "first"]

@@ -86,7 +86,7 @@ def test_trl_samples_and_swaps_adapters_for_several_steps(serve, trl, tmp_path, 
         torch.manual_seed(0)
         random.seed(0)  # TRL draws each request's seed
         model = trl.get_peft_model(load_model(POCKET, torch.float32), trl.LoraConfig(r=8, target_modules="all-linear"))
-        optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=3e-3)
+        optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=1e-2)
         client = trl.AsyncVLLMClient(config.vllm_server_base_url, timeout=60)
         client.wait_for_server_ready()
         assert (client.get_max_model_len(), client.get_dtype(), client.get_world_size()) == (1024, "torch.bfloat16", 1)
@@ -105,17 +105,17 @@ def test_trl_samples_and_swaps_adapters_for_several_steps(serve, trl, tmp_path, 
 
         for step in range(STEPS):
             trl.AsyncGRPOTrainer._sync_weight_lora(trainer, time.time())
-            turns = asyncio.run(sample(loop, prompt, 4))
+            turns = asyncio.run(sample(loop, prompt, 8))
             assert all(bool(turn.output_sampling_mask) == bool(top_k) for turn in turns)
             served = torch.tensor([score for turn in turns for score in turn.output_log_probs])
             own = torch.cat([logprobs_of(model, turn) for turn in turns])
             with model.disable_adapter(), torch.no_grad():
                 base = torch.cat([logprobs_of(model, turn) for turn in turns])
+            error, base_error = ((served - scores.detach()).abs() for scores in (own, base))
+            print(f"step {step}: {error.mean():.4f} from the policy, {base_error.mean():.4f} from the base")
             # A flipped choice of expert moves a few tokens a lot, and so the mean.
-            error, base_error = ((served - scores).abs().median().item() for scores in (own, base))
-            print(f"step {step}: {error:.4f} from the policy, {base_error:.4f} from the base")
-            assert error < 0.05
-            assert step == 0 or error < base_error / 4
+            assert error.median() < 0.05
+            assert step == 0 or error.mean() < base_error.mean() / 4
             own.sum().backward()
             optimizer.step()
             optimizer.zero_grad()
