@@ -131,9 +131,10 @@ TEST_P(Recorded, FullAttentionMediaAndDrafters) {
   expect_as_recorded("DFlash2", {.drafter = checkpoint::DrafterKind::kDflash2});
 }
 
-TEST_P(Recorded, EverySimdWidthAgrees) {
+class RecordedOnCpu : public Recorded {};
+
+TEST_P(RecordedOnCpu, EverySimdWidthAgrees) {
   SLOW_UNDER_SANITIZERS();
-  if (device().is_gpu()) GTEST_SKIP() << "this is about the CPU";
   const BitsCase given{.drafter = checkpoint::DrafterKind::kDspark, .has_media = true};
   const RecordedBits fastest = compute(backend(), given);
   for (const std::string& target : ops::cpu_simd_targets()) {
@@ -155,6 +156,7 @@ TEST_P(Recorded, ALongPromptAndWideLayersOnAGpu) {
                               .pages = 34});
 }
 
+INSTANTIATE_TEST_SUITE_P(, RecordedOnCpu, testing::Values("cpu"), ops::backend_case_name);
 INSTANTIATE_TEST_SUITE_P(, Recorded, testing::Values("cpu", "cuda", "cuda_portable"), ops::backend_case_name);
 
 }  // namespace
