@@ -136,7 +136,7 @@ uint64_t Model::scratch_bytes(ops::Backend& backend, const checkpoint::Checkpoin
          std::max(Decoder::bytes_needed(config, limits.shard, chunk_rows(limits)),
                   tower_scratch_bytes(checkpoint, limits)) +
          Updater::bytes_needed(limits.adapters.get(), limits.decode_rows) +
-         Updater::bytes_needed(limits.adapters.get(), lane_rows(limits)) +
+         (device::kMostLanes - 1) * Updater::bytes_needed(limits.adapters.get(), lane_rows(limits)) +
          Updater::bytes_needed(limits.adapters.get(), chunk_rows(limits)) +
          (limits.media_rows > 0 ? Tower::adapter_bytes(tower_limits(limits)) : 0) +
          Head::bytes_needed(config, limits.shard, limits.decode_rows) +

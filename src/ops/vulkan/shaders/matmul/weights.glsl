@@ -126,7 +126,8 @@ FetchedWeights[2] fetch_both(Address tile, int lane) {
 WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
   WeightBlock block;
 #ifdef GGML_WEIGHTS
-  const GgmlCell cell = load_ggml_cell(fetched.tile & ~3ul, 64 * int(fetched.tile & 3ul) + 2 * lane + part, ggml_codebooks());
+  const GgmlCell cell =
+      load_ggml_cell(fetched.tile & ~3ul, 64 * int(fetched.tile & 3ul) + 2 * lane + part, ggml_codebooks());
   [[unroll]] for (int i = 0; i < 4; ++i)
     block.codes[i] = ggml_weights(cell, i);
   block.scale = 1.0;
