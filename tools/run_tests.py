@@ -66,7 +66,9 @@ def lavapipe_suites(bin_dir: Path) -> list[Suite]:
     operations = "*/vulkan:Vulkan*:Prefill/*Linear.*vulkan*:Prefill/Experts.*vulkan*:Prefill/Invariance.*vulkan*"
     files = [str(file) for file in python_tests() if "pytest.mark.lavapipe" in file.read_text()]
     suites = [
-        gtest_suite(bin_dir / "ops_tests", f"{operations}-*ModelShape*:*OnGpu*:*IntegerDecodeIs*:*FarPages*"),
+        gtest_suite(
+            bin_dir / "ops_tests", f"{operations}-*ModelShape*:*OnGpu*:*IntegerDecodeIs*:*FarPages*:Prefill/Longest*"
+        ),
         pytest_suite("-m", "vulkan and lavapipe", *files),
         gtest_suite(bin_dir / "model_tests", "*Sanitize*vulkan_portable"),
         gtest_suite(bin_dir / "engine_tests", "SoundBackend.*vulkan*"),

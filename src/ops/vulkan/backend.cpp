@@ -96,7 +96,7 @@ class VulkanBackend final : public Backend {
     Kernel kernel{"multiply_registers"};
     Work work{gpu_.traits().is_software() ? 16 : 4096, 16.0 * kRounds * shader::kWorkgroupSize};
     if (const std::optional<MatrixSizes>& sizes = context_.matrices) {
-      constexpr int kSubgroups = shader::kMatrixGemmSubgroups;
+      constexpr int kSubgroups = 4;
       kernel = matrix_kernel("matrix_registers", 0, *sizes, kSubgroups);
       work.cost =
           1.0 * kRounds * shader::kIndependentProducts * kSubgroups * sizes->rows * sizes->columns * sizes->depth;

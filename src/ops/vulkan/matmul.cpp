@@ -14,7 +14,7 @@ static_assert(shader::kBf16Output == static_cast<int>(LinearOutput::kBf16) &&
               shader::kSwigluOutput == static_cast<int>(LinearOutput::kSwiglu));
 
 constexpr int kIntegerGemvThreads = 8 * kExpertAccumulators;
-constexpr int kSharedBytesForTwoGroups = 44 * 1024;  // of columns, in a step of matrix_gemm
+constexpr int kSharedBytesForTwoGroups = 48 * 1024;  // of columns, in a step of matrix_gemm
 
 int shader_format(WeightFormat format) {
   switch (format) {
@@ -34,6 +34,9 @@ int shader_format(WeightFormat format) {
   if (is_ggml(format)) return static_cast<int>(format);
   fail("Vulkan has no kernel for {}", name_of(format));
 }
+
+// A thread's sums must fit its registers, and a subgroup's are then as many as can be.
+int matrix_gemm_subgroups(const MatrixSizes& sizes) { return std::max(4, 128 / sizes.subgroup_size); }
 
 struct MatmulArrays {
   MatmulArrays(BumpAllocator& allocator, const OpLimits& limits)
@@ -147,7 +150,7 @@ class Multiplier {
     } else if (const auto& sizes = context_.matrices;
                sizes && shape.format != WeightFormat::kBf16 && !is_ggml(shape.format)) {
       batch_rows = shader::kMatrixGemmRows;
-      kernel = matrix_kernel("matrix_gemm", format, *sizes, shader::kMatrixGemmSubgroups);
+      kernel = matrix_kernel("matrix_gemm", format, *sizes, matrix_gemm_subgroups(*sizes));
       kernel.constants[6] = sizes->shared_bytes >= kSharedBytesForTwoGroups ? 2 : 1;
       if (!is_rotated(shape.format)) {
         inputs = shader::strided(arrays_.halves, shape.columns, shape.columns);

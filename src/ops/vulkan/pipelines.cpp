@@ -81,7 +81,8 @@ class Pipelines {
     const auto shader = std::ranges::find(embedded_shaders(), kernel.shader, &ShaderCode::name);
     if (shader == embedded_shaders().end()) fail("there is no shader named {}", kernel.shader);
     const std::string action = fmt::format("compile the shader {}", kernel.shader);
-    const std::vector<uint32_t> words = with_precise_fmas(shader->words);
+    std::vector<uint32_t> words = with_precise_fmas(shader->words);
+    if (Gpu::current().traits().is_software() && kernel.subgroup_size > 0) keep_loops(words);
     const vk::ShaderModule module =
         check(device_.createShaderModule({.codeSize = sizeof(uint32_t) * words.size(), .pCode = words.data()}), action);
 

@@ -2,9 +2,23 @@
 
 namespace sluice::ops::vulkan {
 
+namespace {
+
+// An instruction's first word holds its length and its opcode.
+constexpr size_t kHeaderWords = 5;
+
+}  // namespace
+
+void keep_loops(std::span<uint32_t> module) {
+  constexpr uint32_t kOpLoopMerge = 246;
+  constexpr uint32_t kUnroll = 1;
+  constexpr uint32_t kDontUnroll = 2;
+  for (size_t at = kHeaderWords; at < module.size(); at += module[at] >> 16) {
+    if ((module[at] & 0xFFFF) == kOpLoopMerge && module[at + 3] == kUnroll) module[at + 3] = kDontUnroll;
+  }
+}
+
 std::vector<uint32_t> with_precise_fmas(std::span<const uint32_t> module) {
-  // SPIR-V's numbers. An instruction's first word holds its length and its opcode.
-  constexpr size_t kHeaderWords = 5;
   constexpr uint32_t kOpExtInst = 12;
   constexpr uint32_t kOpDecorate = 71;
   constexpr uint32_t kFma = 50;

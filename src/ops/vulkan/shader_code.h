@@ -19,4 +19,7 @@ std::span<const ShaderCode> embedded_shaders();
 // This marks every one.
 std::vector<uint32_t> with_precise_fmas(std::span<const uint32_t> module);
 
+// Undoes [[unroll]]. A driver for the CPU spends far longer on compiling the unrolled code than on running it.
+void keep_loops(std::span<uint32_t> module);
+
 }  // namespace sluice::ops::vulkan

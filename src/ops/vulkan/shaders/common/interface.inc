@@ -53,7 +53,6 @@ const int kMostGemvStrips = 2;
 const int kGemmThreads = 128;
 const int kGemmRows = 64;
 const int kMatrixGemmRows = 128;
-const int kMatrixGemmSubgroups = 4;
 const int kGemmStrips = 8;
 const int kScoredQueries = 16;
 const int kAttentionThreads = 128;

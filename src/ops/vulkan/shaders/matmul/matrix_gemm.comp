@@ -5,7 +5,7 @@
 // rotation. Weights enter as they are where they fit, and otherwise as their codes, whose scales then multiply the sums
 // of each 32 columns.
 //
-// A workgroup makes kMatrixGemmRows rows of kGemmStrips strips, and each of its subgroups 64 rows of four.
+// A workgroup makes kMatrixGemmRows rows of kGemmStrips strips, and each of its subgroups 64 rows of some.
 
 #include "common/matrices.glsl"
 #define ARGUMENTS MatmulArguments
