@@ -23,7 +23,7 @@ class ScriptedGenerator final : public engine::Generator {
   RequestId submit(engine::GenerationRequest request, Listener listener) override;
   void cancel(RequestId id) override;
   void prepare(engine::GenerationRequest request) override {
-    if (on_prepare) on_prepare(std::move(request));
+    if (on_prepare) on_prepare(request);
   }
   int window() const override { return window_tokens; }
   int concurrency(int /*tokens*/) const override { return 1; }

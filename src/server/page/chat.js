@@ -141,6 +141,8 @@ async function receive(turn, request, signal) {
     if (!signal.aborted) throw error;
   } finally {
     turn.calls = turn.calls.filter((call) => finish && isWhole(call));
+    settle();
+    await saving; // so that a reply which looks finished outlasts a reload
     draw(false);
   }
 }
