@@ -70,7 +70,7 @@ def lavapipe_suites(bin_dir: Path) -> list[Suite]:
             bin_dir / "ops_tests", f"{operations}-*ModelShape*:*OnGpu*:*IntegerDecodeIs*:*FarPages*:Prefill/Longest*"
         ),
         pytest_suite("-m", "vulkan and lavapipe", *files),
-        gtest_suite(bin_dir / "model_tests", "*Sanitize*vulkan_portable"),
+        gtest_suite(bin_dir / "model_tests", "*Sanitize*vulkan_portable:LargeHostWeights.*"),
         gtest_suite(bin_dir / "engine_tests", "SoundBackend.*vulkan*"),
     ]
     return [replace(suite, name=f"{suite.name} on lavapipe", environment=environment) for suite in suites]

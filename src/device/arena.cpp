@@ -23,6 +23,11 @@ uint64_t piece_stride(const DeviceInfo& device, uint64_t largest_item) {
 }  // namespace
 
 Arena::Arena(Device& device, std::span<const uint64_t> item_bytes, uint64_t largest_piece) {
+  cut_pieces(device, item_bytes, largest_piece);
+  for (Piece& piece : pieces_) piece.memory = device.allocate(piece.bytes);
+}
+
+void Arena::cut_pieces(const Device& device, std::span<const uint64_t> item_bytes, uint64_t largest_piece) {
   largest_piece = std::min(largest_piece, device.info().largest_allocation);
   for (const uint64_t bytes : item_bytes) {
     if (bytes > largest_piece) {
@@ -33,7 +38,6 @@ Arena::Arena(Device& device, std::span<const uint64_t> item_bytes, uint64_t larg
     pieces_.back().bytes += bytes;
     size_ += bytes;
   }
-  for (Piece& piece : pieces_) piece.memory = device.allocate(piece.bytes);
 }
 
 Arena::Arena(Device& device, uint64_t bytes, uint64_t largest_item) : size_(bytes) {
@@ -56,6 +60,16 @@ Arena Arena::on_host(const DeviceInfo& gpu, std::span<const uint64_t> slot_bytes
 Arena Arena::pinned(Device& gpu, std::span<const uint64_t> item_bytes) {
   Arena arena(*open_cpu_device(), item_bytes, gpu.info().largest_pinning);
   arena.pin(gpu);
+  return arena;
+}
+
+Arena Arena::staged(Device& gpu, std::span<const uint64_t> item_bytes) {
+  Arena arena;
+  arena.cut_pieces(gpu, item_bytes, UINT64_MAX);
+  for (Piece& piece : arena.pieces_) {
+    piece.memory = gpu.allocate_staging(piece.bytes);
+    piece.pinning.on_device = piece.memory.get();
+  }
   return arena;
 }
 

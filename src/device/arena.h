@@ -21,6 +21,8 @@ class Arena {
   static Arena on_host(const DeviceInfo& gpu, std::span<const uint64_t> slot_bytes);
   // For items of these sizes in host memory, which `gpu`'s kernels can reach. Throws if it cannot be pinned.
   static Arena pinned(Device& gpu, std::span<const uint64_t> item_bytes);
+  // The same in the driver's own memory, which takes larger items. Kernels may have its addresses only as arguments.
+  static Arena staged(Device& gpu, std::span<const uint64_t> item_bytes);
 
   uint64_t size() const { return size_; }
   std::byte* at(uint64_t offset) const;
@@ -40,6 +42,8 @@ class Arena {
     Buffer memory = no_buffer();
     Pinning pinning;  // declared after the memory, so that it is unpinned before that is freed
   };
+
+  void cut_pieces(const Device& device, std::span<const uint64_t> item_bytes, uint64_t largest_piece);
 
   uint64_t size_ = 0;
   std::vector<Piece> pieces_;

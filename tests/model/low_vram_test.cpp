@@ -89,5 +89,24 @@ TEST_P(LowVramModel, NoCacheWithFullAttentionAndAnAffineEmbedding) {
 
 SLUICE_ON_EACH_BACKEND(LowVramModel);
 
+class LargeHostWeights : public ops::BackendTest {};
+
+TEST_P(LargeHostWeights, AnEmbeddingOfMoreThanCanBePinnedAtOnce) {
+  constexpr int kVocabulary = 200064;
+  constexpr int kWidth = 2816;
+  ASSERT_GT(sizeof(Bf16) * kVocabulary * kWidth, device().info().largest_pinning);
+  const std::unique_ptr<checkpoint::Checkpoint> checkpoint = checkpoint::make_synthetic_checkpoint(
+      {.layers = 2, .hidden_width = kWidth, .kv_heads = 1, .vocabulary = kVocabulary});
+  const std::vector<TokenId> last{kVocabulary - 1};
+  const auto step = [&](bool on_host) {
+    ModelLimits limits = kTestLimits;
+    limits.seldom_read_on_host = on_host;
+    return ForcedModel(backend(), *checkpoint, limits).step({run_of(last, 0, 1, 0)});
+  };
+  EXPECT_TRUE(same_rows(step(true), step(false)));
+}
+
+INSTANTIATE_TEST_SUITE_P(, LargeHostWeights, testing::Values("vulkan"), ops::backend_case_name);
+
 }  // namespace
 }  // namespace sluice::model

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
@@ -148,7 +149,10 @@ Weights::Weights(device::Device& device, const checkpoint::Checkpoint& checkpoin
   const DenseSizes sizes(checkpoint, options.on_host);
   memory_ = {device, sizes.device.sizes()};
   if (!device.is_gpu()) memory_.spread_over_nodes();
-  host_memory_ = device::Arena::pinned(device, sizes.host.sizes());
+  // The release's embedding is more than Vulkan pins at once.
+  const bool can_pin =
+      std::ranges::all_of(sizes.host.sizes(), [&](uint64_t bytes) { return bytes <= device.info().largest_pinning; });
+  host_memory_ = (can_pin ? device::Arena::pinned : device::Arena::staged)(device, sizes.host.sizes());
   log_notices(checkpoint.weights());
   Loader loader(device, options.threads, options.direct_reads);
   DensePlacer host(host_memory_, loader);
