@@ -4,7 +4,7 @@ sluice_layer(base PUBLIC deps::fmt Threads::Threads PRIVATE deps::json deps::sod
 sluice_layer(types USES base)
 sluice_layer(platform USES base PUBLIC ${CMAKE_DL_LIBS} EXCEPT "/platform/${SLUICE_OTHER_SYSTEM}/")
 sluice_layer(net USES platform PRIVATE deps::curl)
-sluice_layer(checkpoint USES types platform PRIVATE deps::json deps::sodium)
+sluice_layer(checkpoint USES types platform PRIVATE deps::json deps::pcre2 deps::sodium)
 sluice_layer(hub USES net checkpoint PRIVATE deps::json deps::md deps::sodium)
 sluice_layer(media USES types net PRIVATE deps::gif deps::jpeg deps::png deps::sodium deps::webpdemux)
 sluice_layer(text USES media PUBLIC deps::json PRIVATE deps::jinja deps::jsoncons deps::pcre2 deps::utf8proc deps::xgrammar)

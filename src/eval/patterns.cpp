@@ -3,14 +3,12 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/pcre.h"
 #include "text/json/json.h"
-#include "text/pcre.h"
 #include "text/utf8.h"
 
 namespace sluice::eval {
 namespace {
-
-namespace pcre = text::pcre;
 
 auto compile_pattern(std::string_view pattern) {
   int error = 0;

@@ -11,6 +11,7 @@
 #include "checkpoint/io/manifest.h"
 #include "checkpoint/io/writer.h"
 #include "checkpoint/load/open.h"
+#include "checkpoint/lora/settings.h"
 #include "checkpoint/schema/drafter.h"
 #include "checkpoint/synthetic/synthetic.h"
 #include "experts/routing_trace.h"
@@ -184,6 +185,20 @@ Seeds drafter_seeds() {
   return {folder.original("dspark/config.json"), folder.original("dflash2/config.json")};
 }
 
+void parse_adapter_config(std::string_view input) {
+  const checkpoint::LoraSettings settings(input, "adapter_config.json");
+  for (const char* module : {"lm_head", "model.language_model.layers.11.self_attn.v_proj"}) {
+    promise(settings.rank_of(module) >= 1 && std::isfinite(settings.scale_of(module)), "a module can be scaled",
+            module);
+  }
+}
+
+Seeds adapter_config_seeds() {
+  return {R"({"peft_type": "LORA", "peft_version": "0.19.0", "bias": "none", "r": 8, "lora_alpha": 16,
+              "rank_pattern": {"layers.[0-9]+.self_attn.v_proj": 4}, "alpha_pattern": {"^lm_head": 2.5},
+              "use_rslora": true, "use_dora": false, "modules_to_save": null, "init_lora_weights": true})"};
+}
+
 void parse_manifest(std::string_view input) {
   static const TempFolder folder;
   const auto rewritten = [](std::string_view text) {
@@ -294,6 +309,7 @@ std::vector<FuzzTarget> file_fuzz_targets() {
           {"generation_config", parse_generation_config, generation_config_seeds},
           {"preprocessor_config", parse_preprocessor_config, preprocessor_config_seeds},
           {"drafter_config", parse_drafter, drafter_seeds},
+          {"adapter_config", parse_adapter_config, adapter_config_seeds},
           {"manifest", parse_manifest, manifest_seeds},
           {"listing", parse_listing, listing_seeds},
           {"cache_file", parse_cache_file, cache_file_seeds},

@@ -3,11 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include <cmath>
-#include <regex>
 #include <sstream>
 #include <vector>
 
 #include "base/fail.h"
+#include "base/pcre.h"
 #include "checkpoint/config/json.h"
 #include "checkpoint/lora/adapter.h"
 
@@ -16,6 +16,8 @@ namespace {
 
 constexpr double kLargestLoraAlpha = 1e6;
 constexpr size_t kMostPatternBytes = 1024;
+// The usual pattern takes a few dozen steps on a module's name.
+constexpr uint32_t kMostMatchingSteps = 100'000;
 
 struct UnsupportedSetting {
   std::string_view key;
@@ -71,30 +73,47 @@ class LoraSettings::Patterns {
   Patterns(const JsonValue& usual, const JsonValue& patterns, const nlohmann::ordered_json& in_order,
            double (*read)(const JsonValue&))
       : usual_(read(usual)) {
+    pcre2_set_match_limit(limits_.get(), kMostMatchingSteps);
     if (!patterns) return;
     for (const auto& entry : in_order.at(patterns.object().path()).items()) {
       const JsonValue value = patterns[entry.key()];
       if (entry.key().size() > kMostPatternBytes) {
         patterns.refuse(fmt::format("a pattern may have at most {} bytes", kMostPatternBytes));
       }
-      try {
-        overrides_.emplace_back(std::regex("(.*\\.)?(" + entry.key() + ")"), read(value));
-      } catch (const std::regex_error&) {
-        value.refuse("its key is not a regular expression that Sluice can read");
-      }
+      const std::string whole_name = "(.*\\.)?(" + entry.key() + ")$";
+      int error = 0;
+      size_t offset = 0;
+      pcre2_code* code =
+          pcre2_compile(pcre::code_units(whole_name), whole_name.size(), PCRE2_ANCHORED, &error, &offset, nullptr);
+      if (code == nullptr) value.refuse(fmt::format("its key is not a regular expression: {}", pcre::describe(error)));
+      auto pattern = pcre::own(code, pcre2_code_free);
+      overrides_.push_back({entry.key(), std::move(pattern), read(value)});
     }
   }
 
   double of(const std::string& module) const {
-    for (const auto& [pattern, value] : overrides_) {
-      if (std::regex_match(module, pattern)) return value;
+    const auto match = pcre::own(pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
+    for (const auto& [key, pattern, value] : overrides_) {
+      const int outcome =
+          pcre2_match(pattern.get(), pcre::code_units(module), module.size(), 0, 0, match.get(), limits_.get());
+      if (outcome >= 0) return value;
+      if (outcome != PCRE2_ERROR_NOMATCH) {
+        fail("the adapter's pattern {} cannot be matched against {}: {}", key, module, pcre::describe(outcome));
+      }
     }
     return usual_;
   }
 
  private:
+  struct Override {
+    std::string key;
+    pcre::Owned<pcre2_code> pattern;
+    double value;
+  };
+
   double usual_;
-  std::vector<std::pair<std::regex, double>> overrides_;
+  std::vector<Override> overrides_;
+  pcre::Owned<pcre2_match_context> limits_ = pcre::own(pcre2_match_context_create(nullptr), pcre2_match_context_free);
 };
 
 LoraSettings::LoraSettings(std::string_view text, const std::string& file_name) {

@@ -1,9 +1,9 @@
 #include "text/grammar/schema_regex.h"
 
 #include "base/fail.h"
+#include "base/pcre.h"
 #include "text/grammar/pattern.h"
 #include "text/grammar/work_limit.h"
-#include "text/pcre.h"
 
 namespace sluice::text::schema_regex {
 namespace {

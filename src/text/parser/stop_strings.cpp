@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "text/pcre.h"
+#include "base/pcre.h"
 #include "text/utf8.h"
 
 namespace sluice::text {
@@ -76,7 +76,7 @@ std::string StopStrings::finish() {
 }
 
 struct StopPatterns::Compiled {
-  std::vector<std::unique_ptr<pcre2_code, void (*)(pcre2_code*)>> codes;
+  std::vector<pcre::Owned<pcre2_code>> codes;
   std::string field;
 };
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/fail.h"
-#include "text/pcre.h"
+#include "base/pcre.h"
 #include "text/utf8.h"
 
 namespace sluice::text {

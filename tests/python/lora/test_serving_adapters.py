@@ -167,6 +167,7 @@ REFUSALS = [
     ({"alora_invocation_tokens": [1]}, dict, "aLoRA"),
     ({"init_lora_weights": "pissa_niter_4"}, dict, "needs a changed base"),
     ({"rank_pattern": {"(": 4}}, dict, "not a regular expression"),
+    ({"rank_pattern": {r"(.*)*(.*)*\d\d\d": 4}}, dict, "match limit exceeded"),
     ({"r": 5}, dict, "at the config's rank of 5 this model needs [5, 128]"),
     ({"lora_alpha": "big"}, dict, "lora_alpha"),
     ({"peft_version": "0.18.1"}, with_experts, "before 0.19"),

@@ -11,10 +11,13 @@
 #include <string>
 #include <string_view>
 
-namespace sluice::text::pcre {
+namespace sluice::pcre {
 
 template <typename T>
-std::unique_ptr<T, void (*)(T*)> own(T* pointer, void (*release)(T*)) {
+using Owned = std::unique_ptr<T, void (*)(T*)>;
+
+template <typename T>
+Owned<T> own(T* pointer, void (*release)(T*)) {
   if (pointer == nullptr) throw std::bad_alloc();
   return {pointer, release};
 }
@@ -27,4 +30,4 @@ inline std::string describe(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-}  // namespace sluice::text::pcre
+}  // namespace sluice::pcre
