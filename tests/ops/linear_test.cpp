@@ -1,4 +1,4 @@
-// Matmuls with weights: dequantization, the linear operation and the routed experts.
+// Dense weights of every format: their decoding, the linear operation, and the gathering of rows.
 
 #include <fmt/format.h>
 
@@ -6,22 +6,13 @@
 #include "ops/pack.h"
 #include "ops/support/checks.h"
 #include "ops/support/weight_formulas.h"
+#include "ops/support/weight_shapes.h"
 #include "support/labels.h"
 
 namespace sluice::ops {
 namespace {
 
 using enum WeightFormat;
-constexpr std::array kAffineFormats{kAffine3, kAffine4, kAffine8};
-
-std::string describe(const MatrixShape& shape) {
-  return fmt::format("{} [{}, {}] of {} bits", name_of(shape.format), shape.rows, shape.columns,
-                     code_bits(shape.format, shape.trellis_bits()));
-}
-
-MatrixShape trellis_shape(int columns, const std::array<TrellisModule, kMaxTrellisModules>& modules) {
-  return {kTrellis, modules[0].rows + modules[1].rows + modules[2].rows, columns, modules};
-}
 
 class Linear : public RowKindTest {
  protected:
@@ -306,235 +297,6 @@ TEST_P(Linear, DecodesTrellisValuesExactly) {
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Linear);
 
-TEST(TrellisReference, GivesThePublishedValues) {
-  EXPECT_EQ(codebook_value(0), -3.453125);
-  EXPECT_EQ(codebook_value(1), 0.64111328125);
-  EXPECT_EQ(codebook_value(0x1234), -0.5771484375);
-  EXPECT_EQ(codebook_value(0xFFFF), -0.6513671875);
-}
-
-TEST(Halves, ComeBackAndRoundToTheNearestEven) {
-  EXPECT_EQ(half_to_float(0x1EEE), 0.00676727294921875F);
-  EXPECT_EQ(half_to_float(0x8001), -0x1p-24F);
-  EXPECT_EQ(float_to_half(65520), 0x7C00);
-  EXPECT_TRUE(none_wrong(0x7BFF, [](int bits) -> std::string {
-    const float middle = (half_to_float(bits) + half_to_float(bits + 1)) / 2;
-    if (float_to_half(-half_to_float(bits)) != (bits | 0x8000)) return "does not come back";
-    if (float_to_half(middle) != bits + bits % 2) return "rounds a tie wrongly";
-    return float_to_half(std::nextafter(middle, 0.0F)) == bits &&
-                   float_to_half(std::nextafter(middle, 1e9F)) == bits + 1
-               ? ""
-               : "rounds wrongly";
-  }));
-}
-
-TEST(StoredValues, GgmlScalesThatAreNotFiniteAreFoundInAnyBlock) {
-  for (const WeightFormat format : kGgmlFormats) {
-    const auto is_bad = [&](uint16_t d, uint16_t m) {
-      StoredMatrix stored(format, 1, 768);
-      set_ggml_scales(format, stored.codes[0], 767, d, m);
-      return find_bad_code(format, std::as_bytes(std::span(stored.codes.values))).has_value();
-    };
-    EXPECT_FALSE(is_bad(0xFBFF, 0x7BFF)) << name_of(format);
-    EXPECT_TRUE(is_bad(0xFC00, 0)) << name_of(format);
-    EXPECT_EQ(is_bad(0, 0x7E00), mean_ggml_code(format) > 0) << name_of(format);
-  }
-}
-
-TEST(StoredValues, WideScalesAreRefusedFromTheirLimitOn) {
-  const auto is_bad = [](WeightFormat format, auto value) {
-    const std::array<decltype(value), 3> values{0, value, 0};
-    return find_bad_scale(format, std::as_bytes(std::span(values))).has_value();
-  };
-  EXPECT_TRUE(none_wrong(1 << 16, [&](int bits) -> std::string {
-    const auto word = static_cast<uint16_t>(bits);
-    const float value = to_float(Bf16{word});
-    if (is_bad(kAffine3, word) == (std::abs(value) < 128)) return "as an affine scale";
-    if (is_bad(kFp8, value) == std::isfinite(value)) return "as a row's scale";
-    return is_bad(kTrellis, word) == std::isfinite(half_to_float(word)) ? "as a factor" : "";
-  }));
-}
-
-TEST(StoredValues, ExactlyTheUndecodableOnesAreFoundWhereverTheyAre) {
-  for (const WeightFormat format : {kBf16, kMxfp8, kNvfp4, kMxfp4, kFp8}) {
-    EXPECT_TRUE(none_wrong(256, [&](int value) -> std::string {
-      const bool bad_code = (format == kMxfp8 || format == kFp8) && (value == 0x7F || value == 0xFF);
-      const bool bad_scale =
-          ((format == kMxfp8 || format == kMxfp4) && value > 127 + 7) || (format == kNvfp4 && value >= 0x7F);
-      for (const int place : {0, 63, 64, 130}) {
-        std::vector bytes(131, std::byte{0x38});
-        bytes[place] = static_cast<std::byte>(value);
-        if (find_bad_code(format, bytes).has_value() != bad_code) return fmt::format("as code {}", place);
-        if (find_bad_scale(format, bytes).has_value() != bad_scale) return fmt::format("as scale {}", place);
-      }
-      return {};
-    })) << describe({format});
-  }
-}
-
-// Adds what turning each block of 16 into integers may lose.
-Estimates as_block_integers(Estimates values) {
-  for (size_t first = 0; first < values.size(); first += 16) {
-    const std::span block(values.data() + first, 16);
-    double largest = 0;
-    for (const Estimate& each : block) largest = std::max(largest, std::abs(each.value) + each.error);
-    for (Estimate& each : block) each.error += kBlockIntegerError * largest;
-  }
-  return values;
-}
-
-// [row][pick][distinct output]
-Table<Estimate> expert_formula(const ExpertProblem& problem, RowKind kind) {
-  std::vector<std::pair<ReferenceMatmul, ReferenceMatmul>> matmuls;
-  matmuls.reserve(problem.experts.size());
-  for (const auto& expert : problem.experts) matmuls.emplace_back(expert.gate_up, expert.down);
-  const bool integers = kind == RowKind::kDecode && problem.shape.decodes_in_integers();
-  const auto as_input = [&](const Estimates& values) { return integers ? as_block_integers(values) : values; };
-  Table<Estimate> expected(problem.rows(), problem.picks.width * problem.experts[0].down.distinct_outputs());
-  in_parallel(problem.rows(), [&](int row) {
-    auto next = expected[row].begin();
-    for (int pick = 0; pick < problem.picks.width; ++pick) {
-      const auto& [gate_up, down] = matmuls[problem.distinct_expert(row, pick)];
-      const Estimates distinct = gate_up(as_input(exactly(problem.input[row])));
-      Estimates inner(problem.shape.inner_width());
-      for (size_t i = 0; i < inner.size(); ++i) inner[i] = rounded_to_bf16(distinct[i % distinct.size()]);
-      next = std::ranges::transform(down(as_input(inner)), next, rounded_to_bf16).out;
-    }
-  });
-  return expected;
-}
-
-Formula over_all_outputs(const Table<Estimate>& distinct, const ExpertSizes& sizes) {
-  return [&distinct, width = sizes.hidden_width, period = distinct.width / sizes.picks_per_row](int row, int column) {
-    return distinct[row][column / width * period + column % width % period];
-  };
-}
-
-class Experts : public RowKindTest {
- protected:
-  void check(const ExpertSizes& sizes, std::span<const int> row_counts) {
-    ExpertProblem problem(backend(), row_counts.back(), sizes);
-    const Table<Estimate> expected = expert_formula(problem, kind());
-    for (const int rows : row_counts) {
-      SCOPED_TRACE(fmt::format("{} then {}, {} of {} experts, {} rows", describe(problem.shape.gate_up),
-                               describe(problem.shape.down), sizes.picks_per_row, sizes.experts, rows));
-      ASSERT_TRUE(matches(problem.run({kind(), counting(rows)}), over_all_outputs(expected, sizes),
-                          {"pick", sizes.hidden_width}));
-    }
-  }
-
-  void check_small_shapes(WeightFormat format) {
-    ASSERT_NO_FATAL_FAILURE(check({format, format, 128, 128, 1, 1}, kEdgeRowCounts));
-    ASSERT_NO_FATAL_FAILURE(check({format, format, 256, 384, 4, 4}, kEdgeRowCounts));
-    ASSERT_NO_FATAL_FAILURE(check({format, format, 384, 128, 13, 3}, kEdgeRowCounts));
-  }
-
-  void check_model_shape(WeightFormat format) {
-    check({format, format}, is_fast() ? std::vector{1, 9, 33, 150} : std::vector{1, 5});
-  }
-};
-
-TEST_P(Experts, SmallBf16) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kBf16);
-}
-TEST_P(Experts, SmallMxfp8) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kMxfp8);
-}
-TEST_P(Experts, SmallNvfp4) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kNvfp4);
-}
-TEST_P(Experts, SmallMxfp4) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kMxfp4);
-}
-TEST_P(Experts, SmallFp8) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kFp8);
-}
-TEST_P(Experts, SmallAffine3) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kAffine3);
-}
-TEST_P(Experts, SmallAffine4) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kAffine4);
-}
-TEST_P(Experts, SmallAffine8) {
-  SLOW_UNDER_SANITIZERS();
-  check_small_shapes(kAffine8);
-}
-
-TEST_P(Experts, Trellis) {
-  SLOW_UNDER_SANITIZERS();
-  check({kTrellis, kTrellis, 128, 128, 13, 3}, kEdgeRowCounts);
-  check({kTrellis, kTrellis, 256, 640, 4, 2, {2, 4, 5}}, std::array{1, 9});
-  check({kTrellis, kTrellis, 1152, 128, 4, 2, {6, 6, 1}}, std::array{1, 9});
-  check({kTrellis, kTrellis, 128, 128, 4, 2, {7, 8, 4}}, std::array{1, 9});
-}
-
-TEST_P(Experts, ModelShapeOfTheConversions) {
-  SLOW_UNDER_SANITIZERS();
-  for (const WeightFormat format : {kMxfp4, kFp8, kAffine3, kAffine4}) {
-    check({format, format}, is_fast() ? std::vector{1, 9, 150} : std::vector{1});
-  }
-  if (is_fast()) check({kTrellis, kTrellis}, std::array{1, 9});
-}
-
-TEST_P(Experts, PicksOfANullSlotAreLeftAlone) {
-  SLOW_UNDER_SANITIZERS();
-  for (const auto& [gated, down] :
-       {std::pair{kAffine3, kAffine3}, {kTrellis, kTrellis}, {kIq1S, kQ2K}, {kIq1S, kNvfp4}}) {
-    const int width = is_ggml(gated) ? 256 : 128;
-    ExpertProblem problem(backend(), 11, {gated, down, width, width, 5, 2});
-    const Table<float> whole = problem.run(problem.all_rows(kind()));
-    problem.absent_expert = problem.picks[0][0];
-    const Table<float> got = problem.run(problem.all_rows(kind()));
-    EXPECT_TRUE(none_wrong(static_cast<int>(got.values.size()), [&](int index) -> std::string {
-      if (problem.picks.values[index / width] == problem.absent_expert)
-        return is_poison(got.values[index]) ? "" : "written";
-      return got.values[index] == whole.values[index] ? "" : "changed";
-    }));
-  }
-}
-
-TEST_P(Experts, ModelShapeBf16) {
-  SLOW_UNDER_SANITIZERS();
-  check_model_shape(kBf16);
-}
-TEST_P(Experts, ModelShapeMxfp8) {
-  SLOW_UNDER_SANITIZERS();
-  check_model_shape(kMxfp8);
-}
-TEST_P(Experts, ModelShapeNvfp4) {
-  SLOW_UNDER_SANITIZERS();
-  check_model_shape(kNvfp4);
-}
-
-TEST_P(Experts, MixedFormats) {
-  SLOW_UNDER_SANITIZERS();
-  check({kNvfp4, kMxfp8, 256, 128, 8, 2}, std::array{1, 33});
-  check({kBf16, kNvfp4, 128, 256, 8, 2}, std::array{1, 33});
-}
-
-TEST_P(Experts, Ggml) {
-  SLOW_UNDER_SANITIZERS();
-  check({kIq2Xs, kIq3Xxs, 256, 512, 13, 3}, is_fast() ? std::vector{1, 9, 33, 150} : std::vector{1, 9});
-  check({kQ4K, kNvfp4, 512, 128, 4, 2}, std::array{1, 9});
-  check({kNvfp4, kQ6K, 128, 256, 4, 2}, std::array{1, 9});
-  if (is_fast()) check({kIq2Xs, kIq4Xs}, std::array{1, 9, 150});
-}
-
-TEST_P(Experts, MostExpertsAndPicks) {
-  SLOW_UNDER_SANITIZERS();
-  check({kNvfp4, kNvfp4, 128, 128, kMaxExperts, kMaxExpertsPerToken}, std::array{1, 9, 70});
-  check({kMxfp4, kMxfp4, 128, 128, kMaxExperts, kMaxExpertsPerToken}, std::array{1, 9, 70});
-}
-
-SLUICE_ON_EACH_BACKEND_AND_KIND(Experts);
-
 using GgmlGather = BackendTest;
 
 TEST_P(GgmlGather, RoundsEachWeightOnce) {
@@ -558,50 +320,6 @@ TEST_P(GgmlGather, RoundsEachWeightOnce) {
 }
 
 SLUICE_ON_EACH_BACKEND(GgmlGather);
-
-using ExpertAccuracy = BackendTest;
-
-// Both paths round twice to bf16, and the integers keep six bits more than that, so they must add next to nothing.
-TEST_P(ExpertAccuracy, IntegerDecodeIsAsCloseAsPrefill) {
-  SLOW_UNDER_SANITIZERS();
-  const ExpertSizes sizes;
-  ExpertProblem problem(backend(), 8, sizes);
-  const Table<Estimate> distinct = expert_formula(problem, RowKind::kPrefill);
-  const Formula formula = over_all_outputs(distinct, sizes);
-  const auto relative_error = [&](RowKind kind) {
-    const Table<float> got = problem.run(problem.all_rows(kind));
-    double error_squares = 0;
-    double squares = 0;
-    for (int row = 0; row < got.rows; ++row) {
-      for (int column = 0; column < got.width; ++column) {
-        const double exact = formula(row, column).value;
-        error_squares += (got[row][column] - exact) * (got[row][column] - exact);
-        squares += exact * exact;
-      }
-    }
-    return std::sqrt(error_squares / squares);
-  };
-  const double prefill = relative_error(RowKind::kPrefill);
-  const double decode = relative_error(RowKind::kDecode);
-  fmt::print("NVFP4 experts, relative RMS error on random weights: prefill {:.3e}, decode {:.3e}\n", prefill, decode);
-  EXPECT_LT(prefill, kBf16Rounding);
-  EXPECT_LT(decode, 1.1 * prefill);
-}
-
-// The GPUs' grid stays within the tolerances that were frozen without it.
-TEST_P(ExpertAccuracy, PrefillOfSmallShapes) {
-  SLOW_UNDER_SANITIZERS();
-  using enum WeightFormat;
-  for (const ExpertSizes& sizes : {ExpertSizes{kNvfp4, kNvfp4, 128, 128, 1, 1}, {kNvfp4, kNvfp4, 256, 384, 4, 4}}) {
-    ExpertProblem problem(backend(), 150, sizes);
-    const Table<Estimate> expected = expert_formula(problem, RowKind::kPrefill);
-    EXPECT_TRUE(matches(problem.run(problem.all_rows(RowKind::kPrefill)), over_all_outputs(expected, sizes),
-                        {"pick", sizes.hidden_width}));
-  }
-}
-
-INSTANTIATE_TEST_SUITE_P(, ExpertAccuracy, testing::Values("cpu", "cpu_hopper", SLUICE_GPU_KERNEL_SETS),
-                         backend_case_name);
 
 }  // namespace
 }  // namespace sluice::ops
