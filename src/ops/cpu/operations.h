@@ -12,6 +12,7 @@
 #include "ops/backend.h"
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/node_queues.h"
+#include "ops/cpu/thread_runs.h"
 #include "ops/drafting.h"
 
 namespace sluice::ops::cpu {
@@ -40,7 +41,10 @@ struct Workspace {
   template <typename WeightsOf, typename Task>
   void for_each_reading(int64_t count, const WeightsOf& weights_of, const Task& task) const {
     const platform::MemoryNodes& nodes = platform::MemoryNodes::of_this_host();
-    if (nodes.count() == 1) return for_each(count, task);
+    if (nodes.count() == 1) {
+      ThreadRuns runs(pool.size(), count);
+      return for_each(count, [&](int64_t /*index*/, int thread) { task(runs.take(thread), thread); });
+    }
     const auto node_of = [&](int64_t index) { return nodes.of_address(weights_of(index)); };
     NodeQueues queues(nodes.count(), count, node_of);
     for_each(count, [&](int64_t /*index*/, int thread) { task(queues.take(nodes.of_this_thread()), thread); });
