@@ -322,6 +322,15 @@ TEST_P(SelectBlocks, TiesGoToTheLowerBlock) {
   EXPECT_TRUE(is_right(problem));
 }
 
+// A GPU bounds the kept scores by the best of every 32nd block, which here lets through more than it lists at once.
+TEST_P(SelectBlocks, ScoresThatRepeatEvery32Blocks) {
+  SelectionProblem problem(backend(), {{0, 200 * kBlockTokens, 1}}, {.kv_heads = 1});
+  edit_projections(problem, [](float value) { return std::abs(value); });
+  edit_plane(problem, problem.index_plane(),
+             [](float value, int position, int) { return position / kBlockTokens % 32 < 13 ? 8 + value : value; });
+  EXPECT_TRUE(is_right(problem));
+}
+
 TEST_P(SelectBlocks, EveryScoreNegative) {
   SelectionProblem problem(backend(), {{0, 5000, 9}}, {});
   edit_projections(problem, [](float value) { return -std::abs(value); });

@@ -9,6 +9,7 @@
 //
 // Routing's short kernels are the exception. They let the next one start at once, so that the shared expert's matmul
 // can run beside them. The kernel after one of those may read ahead only what was written before the router's matmul.
+// The short kernels around the routed experts do likewise, and each says what it has made visible by then.
 // overlap.h works out from the arguments where a kernel may skip or delay its wait.
 
 #include <algorithm>
@@ -53,6 +54,19 @@ __device__ __forceinline__ void pdl_wait() {
 __device__ __forceinline__ void pdl_release_then_wait() {
   pdl_release();
   pdl_wait_only();
+}
+
+// A kernel that skipped the wait ends with this, since the next waits for it alone.
+__device__ __forceinline__ void pdl_wait_in_first_block() {
+  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) pdl_wait_only();
+}
+
+// Ends such a kernel where the next skips the wait too, and so is released only once every result is visible.
+__device__ __forceinline__ void pdl_publish() {
+  __threadfence();
+  __syncthreads();
+  pdl_release();
+  pdl_wait_in_first_block();
 }
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarpSize; }

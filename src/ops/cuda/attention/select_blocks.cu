@@ -17,6 +17,8 @@ constexpr int kVectorsPerWarp = kVectorsPerSweep / kWarps;
 constexpr int kBlocksPerSweep = 8;
 constexpr int kUnrolledEights = kWideOperands ? 1 : 4;
 constexpr int kRankingWarps = 4;
+constexpr int kPrefetchBytes = 64;  // two for each thread cover a block's codes
+constexpr int kShortlist = 2 * kWarpSize;
 static_assert(kVectorsPerWarp == 32 && kMaxKeptBlocks <= kWarpSize, "a warp scores two MMA tiles, and ranks in lanes");
 
 // A warp takes as many tiles of 16 keys as give it about 4 KB of loads in flight, so smaller formats need fewer warps.
@@ -44,9 +46,12 @@ __global__ void __launch_bounds__(gemv_warps(kFormat) * kWarpSize, gemv_blocks_f
   const int sequence = args.rows.sequences[row];
   const int first_head = blockIdx.z * kHeadsPerMma;
   int block = blockIdx.x;
-  const std::byte* plane = block < blocks ? args.cache.index_keys(sequence, block) : nullptr;
+  if (block >= blocks) return pdl_wait_in_first_block();
+  // An earlier row of this step may still be completing the block, so its keys go no nearer than L2 before the wait.
+  const std::byte* plane = args.cache.index_keys(sequence, block);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) prefetch_to_l2(plane + (2 * threadIdx.x + half) * kPrefetchBytes);
   pdl_wait();
-  if (block >= blocks) return;
 
   const Bf16* query = args.index_queries.row(row) + min(first_head + g, args.cache.kv_heads - 1) * kHeadWidth;
   uint4 queries[4];
@@ -148,8 +153,64 @@ __global__ void __launch_bounds__(kThreads, 2) score_prefill_kernel(SelectBlocks
   }
 }
 
-// A warp takes a vector.
+// A warp's list of up to kShortlist ranking keys, in shared memory and in the order of their blocks.
+class Shortlist {
+ public:
+  SLUICE_DEVICE explicit Shortlist(uint64_t* keys) : keys_(keys) {}
+
+  // Appends the key of each lane that `offers` one. Those that do not fit are only counted.
+  SLUICE_DEVICE void append(bool offers, uint64_t key) {
+    const int place = take_places(offers, count_);
+    if (offers && place < kShortlist) keys_[place] = key;
+  }
+  SLUICE_DEVICE bool is_whole() const { return count_ <= kShortlist; }
+
+  // The key that has `rank` greater ones. Counting them is quicker than taking out the best in turn.
+  SLUICE_DEVICE uint64_t at_rank(int rank) const {
+    __syncwarp();
+    const uint64_t low = own(0);
+    const uint64_t high = own(1);
+    int above_low = 0;
+    int above_high = 0;
+#pragma unroll 8
+    for (int index = 0; index < min(count_, kShortlist); ++index) {
+      above_low += keys_[index] > low;
+      above_high += keys_[index] > high;
+    }
+    __syncwarp();
+    return warp_best_key(above_low == rank ? low : above_high == rank ? high : 0);
+  }
+
+  SLUICE_DEVICE void write_blocks_from(uint64_t least, int32_t* blocks) const {
+    int written = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int place = take_places(own(half) >= least, written);
+      if (own(half) >= least) blocks[place] = ranked_index(own(half));
+    }
+  }
+
+ private:
+  SLUICE_DEVICE uint64_t own(int half) const {
+    const int index = half * kWarpSize + lane_index();
+    return index < count_ ? keys_[index] : 0;
+  }
+
+  static SLUICE_DEVICE int take_places(bool takes, int& taken) {
+    const unsigned takers = __ballot_sync(kWholeWarp, takes);
+    const int place = taken + __popc(takers & ((1U << lane_index()) - 1));
+    taken += __popc(takers);
+    return place;
+  }
+
+  uint64_t* keys_;
+  int count_ = 0;
+};
+
+// A warp takes a vector. The last kept key of any list of blocks is a bound that all the kept keys reach. So the blocks
+// that reach one bound are listed to find the next, until the list is whole.
 __global__ void __launch_bounds__(kRankingWarps* kWarpSize) rank_blocks_kernel(SelectBlocksArgs args, Slab slab) {
+  __shared__ uint64_t lists[kRankingWarps][kShortlist];
   const int vector = blockIdx.x * kRankingWarps + warp_index();
   if (vector >= slab.vectors) return;
   const SelectionRule rule = args.rule;
@@ -163,12 +224,27 @@ __global__ void __launch_bounds__(kRankingWarps* kWarpSize) rank_blocks_kernel(S
     return;
   }
   const float* scores = slab.scores + static_cast<size_t>(vector) * slab.stride;
-  const int block = warp_rank(own_block + 1, rule.kept,
-                              [&](int index) { return rule.forces(index, own_block) ? INFINITY : scores[index]; });
-  int place = 0;
+  const auto key_of = [&](int block) -> uint64_t {
+    return block > own_block ? 0 : ranking_key(rule.forces(block, own_block) ? INFINITY : scores[block], block);
+  };
+  uint64_t least = 1;
+  if (own_block >= kShortlist) {
+    uint64_t best = 0;
 #pragma unroll 8
-  for (int other = 0; other < rule.kept; ++other) place += __shfl_sync(kWholeWarp, block, other) < block;
-  if (block >= 0) selection[place] = block;
+    for (int block = lane; block <= own_block; block += kWarpSize) best = Larger{}(best, key_of(block));
+    Shortlist lanes_bests(lists[warp_index()]);
+    lanes_bests.append(true, best);
+    least = lanes_bests.at_rank(rule.kept - 1);
+  }
+  while (true) {
+    Shortlist list(lists[warp_index()]);
+    for (int first = lane; first - lane <= own_block; first += kShortlist) {
+      const uint64_t keys[] = {key_of(first), key_of(first + kWarpSize)};
+      for (const uint64_t key : keys) list.append(key >= least, key);
+    }
+    least = list.at_rank(rule.kept - 1);
+    if (list.is_whole()) return list.write_blocks_from(least, selection);
+  }
 }
 
 void rank_blocks(const Context& context, const SelectBlocksArgs& args, const Slab& slab) {
