@@ -110,18 +110,26 @@ SLUICE_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-// For weights, which are read once: they would only push the activations out of L1.
+SLUICE_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// For weights, which are read once. They stay out of L1 and leave L2 first, or they would push out the activations, the
+// block tables and the kernels' own code.
 template <int kBytes = 16>
 SLUICE_DEVICE Words<kBytes> load_streaming(const void* from) {
+#define SLUICE_LOAD "ld.global.nc.L1::no_allocate.L2::cache_hint"
   Words<kBytes> v;
   if constexpr (kBytes == 16) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+    asm volatile(SLUICE_LOAD ".v4.u32 {%0,%1,%2,%3}, [%4], %5;"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
+                 : "l"(from), "l"(evict_first()));
   } else if constexpr (kBytes == 8) {
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(from));
+    asm volatile(SLUICE_LOAD ".v2.u32 {%0,%1}, [%2], %3;" : "=r"(v.x), "=r"(v.y) : "l"(from), "l"(evict_first()));
   } else {
-    asm volatile("ld.global.nc.L1::no_allocate.u%2 %0, [%1];" : "=r"(v) : "l"(from), "n"(8 * kBytes));
+    asm volatile(SLUICE_LOAD ".u%3 %0, [%1], %2;" : "=r"(v) : "l"(from), "l"(evict_first()), "n"(8 * kBytes));
   }
   return v;
 }
@@ -199,6 +207,16 @@ SLUICE_DEVICE uint32_t word_of(const uint4& words, int index) {
 SLUICE_DEVICE void start_cached_copy(uint32_t to, const void* from) {
 #ifdef __NVCC__
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+#else
+  start_copy(to, from);
+#endif
+}
+
+// As start_copy(), for what load_streaming() would read.
+SLUICE_DEVICE void start_streaming_copy(uint32_t to, const void* from) {
+#ifdef __NVCC__
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(evict_first())
+               : "memory");
 #else
   start_copy(to, from);
 #endif

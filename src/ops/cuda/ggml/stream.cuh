@@ -14,7 +14,7 @@ SLUICE_DEVICE void start_warp_copy(uint32_t to, const std::byte* from) {
 #pragma unroll
   for (uint32_t offset = 0; offset < kBytes; offset += kWarpLoadBytes) {
     if (offset + kWarpLoadBytes > kBytes && lane_index() >= (kBytes - offset) / sizeof(uint4)) break;
-    kCached ? start_cached_copy(to + offset, from + offset) : start_copy(to + offset, from + offset);
+    kCached ? start_cached_copy(to + offset, from + offset) : start_streaming_copy(to + offset, from + offset);
   }
 }
 
