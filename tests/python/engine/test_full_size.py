@@ -101,13 +101,16 @@ def test_offloaded_experts_serve_both_clients_under_two_keys_through_a_restart(
 
 
 def test_a_step_of_every_row_count_fits_and_gives_the_same_bits(full, serve, tmp_path):
-    """All the requests begin in one batch, and one ends in each step."""
+    """All the requests begin in one batch, and one ends in each step. They draw few tokens, and so miss few experts."""
     rows = 256 if full else 12
     seeds = 4
     flags = ["synthetic:full" if full else "synthetic:tiny", "--max-num-seqs", rows, "--max-model-len", 1024]
     with serve(*flags, *on_device(full), *admin_flags(tmp_path)) as server, ThreadPoolExecutor(rows) as pool:
         ask(server, "/pause")
-        running = [pool.submit(complete, server, [1], row + 2, seed=row % seeds) for row in range(rows)]
+        running = [
+            pool.submit(complete, server, [1], row + 2, seed=row % seeds, logit_bias={1: 100, 2: 100})
+            for row in range(rows)
+        ]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == rows)
         ask(server, "/resume")
         replies = [reply.result() for reply in running]
