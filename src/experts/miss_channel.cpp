@@ -12,6 +12,10 @@ constexpr double kEagerSeconds = 200e-6;
 void run_whole_experts(ops::Backend& backend, const ops::MissReportArgs& layer) {
   ops::ExpertMlpArgs args = layer.work;
   args.slots = layer.device.plan.whole();
+  if (!args.is_adapted() && args.shape.divides()) {
+    args.divided = layer.device.plan.divided();
+    args.inner = layer.device.inner;
+  }
   backend.expert_mlp(args);
 }
 

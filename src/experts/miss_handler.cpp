@@ -1,11 +1,21 @@
 #include "experts/miss_handler.h"
 
 #include <algorithm>
+#include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "base/trace.h"
 
 namespace sluice::experts {
+namespace {
+
+// The rates drift with the machine's other work, so a divided miss moves the next one's part towards whichever side
+// ended first.
+constexpr double kCorrectionStep = 1.0 / 256;
+constexpr double kMostCorrection = 0.25;
+
+}  // namespace
 
 MissHandler::MissHandler(ExpertCache& cache, ops::HostBackend& cpu, const ops::HostMissBuffers& report,
                          std::byte* staging_slots, const MissRates& rates)
@@ -56,6 +66,7 @@ void MissHandler::place_experts(int layer) {
   release(lock);
   directory.observe(layer, histogram_.experts(), step_.tokens_per_sequence);
   misses_.clear();
+  divided_.reset();
   for (const int32_t expert : histogram_.experts()) {
     const ExpertId id = cache_.layout.id(layer, expert);
     ExpertPlace& place = directory[id];
@@ -99,6 +110,21 @@ void MissHandler::place_experts(int layer) {
       ++counters.on_cpu;
     }
   }
+  divide(lock, layer);
+}
+
+void MissHandler::divide(const Lock& /*lock*/, int layer) {
+  const ops::ExpertShape& shape = cache_.layout.layers[layer];
+  const auto shared = std::ranges::find(misses_, MissWay::kShared, &Miss::way);
+  if (!step_.divides || buffers_.signals->adapted || !shape.divides() || shared == misses_.end()) return;
+  const double part = part_to_divide(*shared, shape, rates_, cache_.backlog) + divided_correction_;
+  const auto columns = static_cast<int>(std::clamp(part, 0.0, 1.0) * shape.inner_width());
+  divided_ = {cache_.host_memory().on_device(places_[shared->expert]), shared->expert,
+              columns - columns % ops::kDividedColumns};
+  std::memcpy(buffers_.plan.divided(), &*divided_, sizeof *divided_);
+  if (divided_->columns == 0) return;
+  ++cache_.counters.divided;
+  cache_.backlog.cpu = cache_.backlog.link = std::midpoint(cache_.backlog.cpu, cache_.backlog.link);
 }
 
 void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
@@ -137,7 +163,8 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
                                                    .swiglu = swiglu,
                                                    .out = out,
                                                    .update = buffers_.signals->adapted ? buffers_.update : nullptr,
-                                                   .sums = buffers_.sums},
+                                                   .sums = buffers_.sums,
+                                                   .divided = divided_ ? &*divided_ : nullptr},
                                                   layer, cpu_slots_.data()),
                                   between_tasks);
   };
@@ -148,6 +175,11 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
     }
   } catch (const std::exception& error) {
     record_fault(error.what());
+  }
+  if (divided_) {
+    const bool link_ended = std::atomic_ref(buffers_.signals->whole_done) == std::atomic_ref(buffers_.signals->posted);
+    divided_correction_ = std::clamp(divided_correction_ + (link_ended ? kCorrectionStep : -kCorrectionStep),
+                                     -kMostCorrection, kMostCorrection);
   }
   // The link's share was sized to end at about the same time.
   stop_serving();

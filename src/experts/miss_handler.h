@@ -22,6 +22,7 @@ class MissHandler {
     float tokens_per_sequence = 1;
     bool link_is_busy = false;  // with a prefill's copies, which leave misses half of its rate
     bool promotes_misses = false;
+    bool divides = false;  // a shared miss may be an ops::DividedExpert
   };
 
   void begin_step(const Step& step) {
@@ -47,6 +48,7 @@ class MissHandler {
  private:
   void place_experts(int layer);
   void choose_ways(const Lock& lock, int layer);
+  void divide(const Lock& lock, int layer);
   void count_hits(const Lock& lock);
   void stop_serving(const Lock& lock);
   void release(const Lock& lock);
@@ -58,8 +60,10 @@ class MissHandler {
   MissRates rates_;
   ExpertHistogram histogram_;
   std::vector<Miss> misses_;
-  std::vector<const std::byte*> places_;     // of the missed experts
-  std::vector<const std::byte*> cpu_slots_;  // of those that one call computes
+  std::vector<const std::byte*> places_;       // of the missed experts
+  std::vector<const std::byte*> cpu_slots_;    // of those that one call computes
+  std::optional<ops::DividedExpert> divided_;  // if the plan had a miss that could be
+  double divided_correction_ = 0;              // added to what the rates say that the link should take
 
   // The expert cache's mutex guards these.
   std::vector<ExpertId> held_on_device_;

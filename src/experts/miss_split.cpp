@@ -11,6 +11,14 @@ constexpr double kNever = 1e9;  // seconds
 
 double seconds(size_t bytes, double rate) { return rate > 0 ? static_cast<double>(bytes) / rate : kNever; }
 
+double cpu_seconds(const Miss& miss, size_t bytes, const MissRates& rates) {
+  return seconds(bytes, rates.cpu) + (miss.rows - 1) * seconds(bytes, rates.cpu_more_rows);
+}
+
+double link_seconds(const Miss& miss, size_t bytes, const MissRates& rates) {
+  return ceil_div(miss.rows, ops::kRowsPerExpertRead) * seconds(bytes, rates.link);
+}
+
 }  // namespace
 
 MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
@@ -26,9 +34,7 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
     for (Miss& miss : misses) miss.way = MissWay::kLink;
     return backlog;
   }
-  const auto on_cpu = [&](const Miss& miss, size_t bytes) {
-    return seconds(bytes, rates.cpu) + (miss.rows - 1) * seconds(bytes, rates.cpu_more_rows);
-  };
+  const auto on_cpu = [&](const Miss& miss, size_t bytes) { return cpu_seconds(miss, bytes, rates); };
   // Further rows cost the CPU more than they cost the link, so the link takes the experts with most.
   std::ranges::sort(misses, std::greater(), &Miss::rows);
   const int count = static_cast<int>(misses.size());
@@ -53,7 +59,7 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
     }
     if (linked == count) break;
     cpu_time -= on_cpu(misses[linked], shape.bytes());
-    link_time += ceil_div(misses[linked].rows, ops::kRowsPerExpertRead) * seconds(shape.bytes(), rates.link);
+    link_time += link_seconds(misses[linked], shape.bytes(), rates);
   }
   for (int index = 0; index < count; ++index) {
     misses[index].way = index < best_linked                 ? MissWay::kLink
@@ -61,6 +67,11 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
                                                             : MissWay::kCpu;
   }
   return backlog;
+}
+
+double part_to_divide(const Miss& miss, const ops::ExpertShape& shape, const MissRates& rates, MissBacklog backlog) {
+  const size_t bytes = shape.gate_up.bytes();
+  return (backlog.cpu - backlog.link) / (cpu_seconds(miss, bytes, rates) + link_seconds(miss, bytes, rates));
 }
 
 }  // namespace sluice::experts

@@ -36,4 +36,8 @@ struct MissBacklog {
 MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
                          MissBacklog backlog = {});
 
+// The part of a shared miss's gate and up that the link should take from the CPU, so that `backlog` ends together. It
+// is negative if the link ends last.
+double part_to_divide(const Miss& miss, const ops::ExpertShape& shape, const MissRates& rates, MissBacklog backlog);
+
 }  // namespace sluice::experts

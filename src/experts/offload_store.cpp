@@ -143,12 +143,13 @@ class OffloadStore final : public ExpertStore {
 
   bool can_be_captured() const override { return channel_->can_be_captured(); }
   int begin_step(const StepSize& size) override {
-    const int lanes = choose_lanes(size);
+    const int lanes = step_lanes_ = choose_lanes(size);
     const bool busy = options_.lanes || miss_fraction_ >= kBusyMissFraction;
     // Each lane ages the heat, by its part of the step.
     const MissHandler::Step step{.tokens_per_sequence = size.tokens_per_sequence() / static_cast<float>(lanes),
                                  .link_is_busy = in_prefill_ && !cpu_shares_,
-                                 .promotes_misses = lanes >= kFewestPromotingLanes && busy && !in_prefill_};
+                                 .promotes_misses = lanes >= kFewestPromotingLanes && busy && !in_prefill_,
+                                 .divides = lanes < kFewestPromotingLanes && !in_prefill_ && can_be_captured()};
     for (MissHandler& handler : handlers_) handler.begin_step(step);
     if (slot_table_) slot_table_->begin_step(in_prefill_, lanes);
     channel_->begin_step(lanes);
@@ -269,7 +270,8 @@ class OffloadStore final : public ExpertStore {
             layout_.experts,
             lanes_[lane_].host,
             lanes_[lane_].device,
-            static_cast<uint64_t>(std::chrono::nanoseconds(options_.timeout).count())};
+            static_cast<uint64_t>(std::chrono::nanoseconds(options_.timeout).count()),
+            step_lanes_ == 1};
   }
 
   bool pin() {
@@ -333,6 +335,7 @@ class OffloadStore final : public ExpertStore {
   std::optional<SlotTable> slot_table_;
   std::deque<LaneBuffers> lanes_;
   std::deque<MissHandler> handlers_;
+  int step_lanes_ = 1;
   int lane_ = 0;
   Stopwatch step_watch_;
   double miss_seconds_before_step_ = 0;

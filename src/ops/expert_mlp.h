@@ -92,6 +92,8 @@ struct ExpertShape {
   }
   // Its decode rows then have the same bits on the CPU and the GPU.
   constexpr bool decodes_in_integers() const { return !is_rotated(gate_up.format) && !is_rotated(down.format); }
+  // Whether it may be a DividedExpert.
+  constexpr bool divides() const { return decodes_in_integers() && is_ggml(gate_up.format) == is_ggml(down.format); }
 };
 
 // The two matmuls of an expert that decodes in integers may run apart, even on two devices, and give the same bits.
@@ -100,6 +102,17 @@ enum class ExpertPart {
   kGated,  // `out` is [rows][picks_per_row][inner width]
   kDown,   // `input` is that, and a slot is the address of the down matrix
 };
+
+// An expert whose gated matmul is divided between two calls. A kWhole call, in which the expert has no slot, writes its
+// picks' first `columns` to `inner`. The CPU's kGated call leaves those out.
+struct DividedExpert {
+  const std::byte* weights = nullptr;  // for the kWhole call
+  int32_t expert = 0;
+  int32_t columns = 0;  // a multiple of kDividedColumns, which is 0 if no expert is divided
+
+  constexpr int columns_of(int any_expert) const { return any_expert == expert ? columns : 0; }
+};
+inline constexpr int kDividedColumns = 2 * kHalfStripRows;
 
 struct ExpertMlpArgs {
   RowKind kind = RowKind::kDecode;
@@ -120,6 +133,9 @@ struct ExpertMlpArgs {
   const Bf16* update = nullptr;  // [2 * inner width], added to the sums of gate and up as in ActivateArgs
   float* sums = nullptr;         // scratch of the same shape
   Bf16* inner = nullptr;         // [inner width]: kWhole keeps the down matmul's input here
+
+  // In the device's memory, like the slots. Only for decode with no adapter.
+  const DividedExpert* divided = nullptr;
 
   constexpr bool is_adapted() const { return update != nullptr && part != ExpertPart::kDown; }
 };

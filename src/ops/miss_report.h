@@ -17,12 +17,14 @@
 //
 // A picked expert is computed in one of three ways. With a `whole` address, all by the device. With a `down` address,
 // its gated matmul by the host while the device fetches its down matrix to a staging slot. With neither, all by the
-// host.
+// host. Where that would leave the link idle, one expert with a `down` address is also divided(): the device computes
+// the first strips of its gated matmul from host memory, beside its own experts.
 //
 // promote_miss is only for steps whose misses keep host memory busy. A miss that is hot enough to be promoted then
 // crosses the link once, to its slot, where it is also computed.
 //
 // The host serves one lane at a time. A fetch that did not wait for its lane's turn would slow the one being served.
+// A lane that is alone need not wait, and may fetch from receive_plan on.
 //
 // A wait that times out sets `timed_out`. From then on nothing waits, plans are empty, and results are meaningless.
 
@@ -39,14 +41,16 @@ struct ExpertPlan {
   const std::byte** words = nullptr;
   int experts = 0;
 
-  static constexpr int size(int experts) { return 2 * experts + kStagingSlots + 2; }
+  static constexpr int size(int experts) { return 2 * experts + kStagingSlots + 4; }
   constexpr const std::byte** whole() const { return words; }
   constexpr const std::byte** down() const { return words + experts; }
   // The down matrix in pinned memory to fetch to each staging slot, or null.
   constexpr const std::byte** fetched() const { return down() + experts; }
   // The expert in pinned memory that promote_miss fetches, or null, and then its slot.
   constexpr const std::byte** promoted() const { return fetched() + kStagingSlots; }
+  SLUICE_HOST_DEVICE DividedExpert* divided() const { return reinterpret_cast<DividedExpert*>(promoted() + 2); }
 };
+static_assert(sizeof(DividedExpert) == 2 * sizeof(std::byte*));
 
 // Posts are numbered from 1. The host answers one by setting a counter to its number.
 struct MissSignals {
@@ -79,6 +83,7 @@ struct HostMissBuffers {
 struct MissState {
   uint32_t posts;
   uint32_t asked;    // whether the latest layer was posted
+  uint32_t planned;  // the last post whose plan has come
   uint32_t started;  // the last post whose fetch may begin
   uint32_t timed_out;
 };
@@ -98,6 +103,7 @@ struct MissReportArgs {
   HostMissBuffers host;
   DeviceMissBuffers device;
   uint64_t timeout_ns = 0;
+  bool alone = false;  // the step has no other lane
 };
 
 }  // namespace sluice::ops

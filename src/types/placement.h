@@ -45,6 +45,7 @@ struct ExpertCounters {
   int64_t on_cpu = 0;
   int64_t shared = 0;     // in part by the CPU, and in part by the GPU
   int64_t over_link = 0;  // by the GPU, which read them from host memory
+  int64_t divided = 0;    // shared ones of whose gate and up the GPU took some strips too
 
   int64_t extra_lanes = 0;          // that steps have had beyond their first
   int64_t layers_without_host = 0;  // of steps, whose experts the device found by itself
@@ -69,6 +70,7 @@ struct ExpertCounters {
             on_cpu - earlier.on_cpu,
             shared - earlier.shared,
             over_link - earlier.over_link,
+            divided - earlier.divided,
             extra_lanes - earlier.extra_lanes,
             layers_without_host - earlier.layers_without_host,
             prefill_copies - earlier.prefill_copies,

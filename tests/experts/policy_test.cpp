@@ -254,6 +254,19 @@ TEST(MissSplit, TheCpuTakesWholeExpertsWhileAPromotionCrossesTheLink) {
   EXPECT_EQ(chosen, (std::vector{kPromoted, kCpu, kCpu, kShared}));
 }
 
+TEST(MissSplit, StripsLetTheCpuAndTheLinkEndTogether) {
+  const auto part = [](double cpu, double link) {
+    const MissRates rates{.cpu = cpu, .cpu_more_rows = 300e9, .link = link, .fetch = link};
+    Miss miss{0, 1};
+    const MissBacklog backlog = split_misses({&miss, 1}, kExpert, rates);
+    EXPECT_EQ(miss.way, MissWay::kShared);
+    return part_to_divide(miss, kExpert, rates, backlog);
+  };
+  EXPECT_NEAR(part(96e9, 48e9), 0, 0.01);
+  EXPECT_NEAR(part(72e9, 48e9), 0.1, 0.01);  // the link has 40% of the bytes, and the down matrix is a third
+  EXPECT_LT(part(110e9, 48e9), 0);
+}
+
 TEST(Directory, AStepsSlotsAreNotFilledUntilItEnds) {
   const ExpertLayout layout{std::vector(2, kExpert), 64, 4};
   Directory directory(layout, {.device_slots = 100, .fewest_device_slots = 100, .host_slots = 128});

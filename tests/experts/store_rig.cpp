@@ -206,6 +206,9 @@ void FaultyBackend::expert_mlp(const ops::ExpertMlpArgs& args) {
   for (const std::byte*& slot : slots) slot = on_host(slot);
   ops::ExpertMlpArgs translated = args;
   translated.slots = slots.data();
+  ops::DividedExpert divided = args.divided != nullptr ? *args.divided : ops::DividedExpert{};
+  divided.weights = on_host(divided.weights);
+  translated.divided = &divided;
   real_.expert_mlp(translated);
 }
 

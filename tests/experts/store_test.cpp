@@ -167,6 +167,17 @@ TEST_P(Store, LanesPromoteMissesAsTheyFetchThem) {
   EXPECT_GT(done.layers_without_host, 0);
 }
 
+TEST_P(Store, ALinkAsFastAsTheCpuTakesStripsOfGateAndUp) {
+  if (!backend().capabilities().host_polling) GTEST_SKIP() << "this back end divides no expert";
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8}) {
+    choose_format(format);
+    offload(kFewestOnDevice, MissRates{.cpu = 1, .cpu_more_rows = 4, .link = 1, .fetch = 1});
+    for (int round = 0; round < 30; ++round) step(1 + round % 3 * 4);
+    EXPECT_GT(store_->counters().divided, 10) << name_of(format);
+    store_.reset();
+  }
+}
+
 TEST_P(Store, FewerSlotsThanALayerHasExperts) {
   offload({.device_slots = 7, .fewest_device_slots = 4, .host_slots = layout().count()}, kBalanced);
   EXPECT_EQ(exercise().disk_reads, 0);

@@ -19,21 +19,40 @@ class Overlap : public testing::Test {
     tracker_.begin_route({.picks = {reinterpret_cast<int32_t*>(at(picks)), kRows, 4}}, queued_);
     end(false);
   }
-  bool settled(int input) {
+  ExpertMlpArgs experts(int input) {
     const MatrixShape shape{WeightFormat::kMxfp8, 128, 128};
-    return end(tracker_.begin_experts({.rows = kRows, .input = at(input), .shape = {shape, shape}}, queued_));
+    return {.rows = kRows, .input = at(input), .picks_per_row = 1, .slots = plan_.whole(), .shape = {shape, shape}};
   }
+  bool settled(const ExpertMlpArgs& args) { return end(tracker_.begin_experts(args, queued_)); }
+  bool settled(int input) { return settled(experts(input)); }
+  bool post(int input) { return end(tracker_.begin_post(experts(input), queued_)); }
+  void receive() {
+    tracker_.begin_receive(queued_);
+    end(false);
+  }
+  void collect() {
+    tracker_.begin_collect({.device = {.plan = plan_}});
+    end(false);
+  }
+  bool down_settled() {
+    ExpertMlpArgs args = experts(0);
+    args.part = ExpertPart::kDown;
+    args.slots = plan_.down();
+    return settled(args);
+  }
+  Bf16* at(int index) { return memory_.data() + index; }
 
   uint64_t queued_ = 0;
 
  private:
-  Bf16* at(int index) { return memory_.data() + index; }
   bool end(bool result) {
     tracker_.end_at(++queued_);
     return result;
   }
 
   std::vector<Bf16> memory_ = std::vector<Bf16>(8000);
+  std::array<const std::byte*, ExpertPlan::size(1)> words_{};
+  ExpertPlan plan_{words_.data(), 1};
   cuda::OverlapTracker tracker_;
 };
 
@@ -43,6 +62,39 @@ TEST_F(Overlap, TheSharedExpertRunsBesideRoutingAndTheExpertsReadAhead) {
   EXPECT_TRUE(beside(matmul(0, 3000)));
   EXPECT_FALSE(beside(matmul(3000, 4000)));
   EXPECT_TRUE(settled(0));
+}
+
+TEST_F(Overlap, TheMissReportKeepsNothingWaiting) {
+  beside(matmul(0, 1000));
+  route(2000);
+  EXPECT_TRUE(post(0));
+  EXPECT_TRUE(beside(matmul(0, 3000)));
+  beside(matmul(3000, 4000));
+  receive();
+  EXPECT_TRUE(settled(0));
+  collect();
+  EXPECT_TRUE(down_settled());
+}
+
+TEST_F(Overlap, TheMissReportWaitsForWhatMayStillBeWritten) {
+  beside(matmul(0, 1000));
+  EXPECT_FALSE(post(1000));
+  beside(matmul(0, 1000));
+  ++queued_;
+  receive();
+  EXPECT_FALSE(settled(0));
+  collect();
+  route(2000);
+  EXPECT_FALSE(down_settled());
+}
+
+TEST_F(Overlap, ExpertsKeepTheirActivationsApartFromTheMatmulBesideThem) {
+  for (const auto& [inner, apart] : {std::pair(3000, false), {4000, false}, {5000, true}}) {
+    beside(matmul(3000, 4000));
+    ExpertMlpArgs args = experts(0);
+    args.inner = at(inner);
+    EXPECT_EQ(settled(args), apart) << inner;
+  }
 }
 
 TEST_F(Overlap, MatmulsMayWriteOtherColumnsOfOneArray) {

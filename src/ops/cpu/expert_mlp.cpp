@@ -14,6 +14,7 @@ namespace {
 constexpr int kIntegerTaskStrips = 2;
 constexpr int kQuantizeTaskTiles = 8;
 static_assert(kWidthMultiple % (2 * kIntegerTaskStrips * kStripRows) == 0);
+static_assert(kDividedColumns % (kIntegerTaskStrips * kHalfStripRows) == 0);
 
 struct Batch {
   const std::byte* expert = nullptr;
@@ -181,7 +182,9 @@ void quantize_rows(const Workspace& work, WeightFormat format, View<const Bf16> 
   });
 }
 
-void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
+// Computes the gated matmul's columns for which wanted(expert, column) holds.
+template <typename Wanted>
+void run_in_integers(const Workspace& work, const ExpertMlpArgs& args, const Wanted& wanted) {
   BumpAllocator allocator(work.memory);
   const IntegerArrays arrays(allocator, args.rows, args.picks_per_row, args.shape.hidden_width(),
                              args.shape.inner_width());
@@ -196,8 +199,10 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
     };
     quantize_rows(work, stage.weights.shape.format, stage.input, served, quantized);
     // The down matrix has shorter strips.
-    const int strips = stage.output == LinearOutput::kSwiglu ? kIntegerTaskStrips : 2 * kIntegerTaskStrips;
+    const bool gated = stage.output == LinearOutput::kSwiglu;
+    const int strips = gated ? kIntegerTaskStrips : 2 * kIntegerTaskStrips;
     const auto task = [&](Matmul matmul, std::span<const int32_t> picks, int /*thread*/) {
+      if (gated && !wanted(args.picks[picks.front()], matmul.first_strip * kHalfStripRows)) return;
       std::array<const Tile*, kGemvRows> inputs{};
       std::array<std::byte*, kGemvRows> outs{};
       for (size_t i = 0; i < picks.size(); ++i) {
@@ -224,6 +229,19 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
   if (args.part == ExpertPart::kGated) return run_stage(gated_matmul(args, args.out), 0, arrays.inputs);
   run_stage(gated_matmul(args, arrays.inner), 0, arrays.inputs);
   run_stage(down_matmul(args, arrays.inner), args.shape.down_offset(), arrays.inner_tiles);
+}
+
+void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
+  const DividedExpert divided = args.divided != nullptr ? *args.divided : DividedExpert{};
+  run_in_integers(work, args, [&](int expert, int column) { return column >= divided.columns_of(expert); });
+  if (args.part != ExpertPart::kWhole || divided.columns == 0) return;
+  std::vector<const std::byte*> slots(args.experts);
+  slots[divided.expert] = divided.weights;
+  ExpertMlpArgs first_strips = args;
+  first_strips.part = ExpertPart::kGated;
+  first_strips.slots = slots.data();
+  first_strips.out = args.inner;
+  run_in_integers(work, first_strips, [&](int /*expert*/, int column) { return column < divided.columns; });
 }
 
 void multiply_as_tensor_core(const Workspace& work, const GridArrays& arrays, std::span<const Batch> batches,

@@ -75,15 +75,15 @@ void collect_picks(const MissReportArgs& args) {
     std::copy_n(plan.fetched()[staging_slot], down_bytes, args.device.staging_slots + staging_slot * down_bytes);
   }
   for (int pick = 0; pick < work.rows * work.picks_per_row; ++pick) {
-    const auto copy_row = [pick](const Bf16* from, Bf16* to, int width) {
-      std::copy_n(row_of(from, pick, width), width, row_of(to, pick, width));
+    const auto copy_row = [pick](const Bf16* from, Bf16* to, int width, int first = 0) {
+      std::copy_n(row_of(from, pick, width) + first, width - first, row_of(to, pick, width) + first);
     };
     const int expert = work.picks[pick];
     if (expert >= args.own_experts || plan.whole()[expert] != nullptr) continue;
     if (!await_host(args, args.host.signals->finished)) return;
     if (work.is_adapted()) copy_row(args.host.inner, work.inner, work.shape.inner_width());
     if (plan.down()[expert] != nullptr) {
-      copy_row(args.host.inner, args.device.inner, work.shape.inner_width());
+      copy_row(args.host.inner, args.device.inner, work.shape.inner_width(), plan.divided()->columns_of(expert));
     } else {
       copy_row(args.host.out, work.out, work.shape.hidden_width());
     }

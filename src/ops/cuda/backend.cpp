@@ -99,17 +99,24 @@ class CudaBackend final : public Backend {
     if (args.kind != RowKind::kDecode || !args.shape.decodes_in_integers())
       return grouped_experts(context_, args, settled);
     const bool has_ggml = is_ggml(args.shape.gate_up.format) || is_ggml(args.shape.down.format);
-    (has_ggml ? ggml_expert_gemv : expert_gemv)(context_, args);
+    (has_ggml ? ggml_expert_gemv : expert_gemv)(context_, args, settled);
   }
 #ifndef SLUICE_HIP
   void post_picks(const MissReportArgs& args) override {
-    overlap_.begin_post(args.work, queued());
-    cuda::post_picks(context_, args);
+    cuda::post_picks(context_, args, overlap_.begin_post(args.work, queued()));
     overlap_.end_at(queued());
   }
-  void receive_plan(const MissReportArgs& args) override { cuda::receive_plan(context_, args); }
+  void receive_plan(const MissReportArgs& args) override {
+    overlap_.begin_receive(queued());
+    cuda::receive_plan(context_, args);
+    overlap_.end_at(queued());
+  }
   void promote_miss(const MissReportArgs& args) override { cuda::promote_miss(context_, args); }
-  void collect_picks(const MissReportArgs& args) override { cuda::collect_picks(context_, args); }
+  void collect_picks(const MissReportArgs& args) override {
+    overlap_.begin_collect(args);
+    cuda::collect_picks(context_, args);
+    overlap_.end_at(queued());
+  }
 #endif
   void sample(const SampleArgs& args) override { cuda::sample(context_, args); }
   void add_parts(const AddPartsArgs& args) override { cuda::add_parts(context_, args); }

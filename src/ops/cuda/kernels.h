@@ -106,9 +106,9 @@ size_t grouped_experts_scratch(const OpLimits& limits);
 void grouped_experts(const Context& context, const ExpertMlpArgs& args, bool settled);
 
 size_t expert_gemv_scratch(const OpLimits& limits);
-void expert_gemv(const Context& context, const ExpertMlpArgs& args);
+void expert_gemv(const Context& context, const ExpertMlpArgs& args, bool settled);
 
-void post_picks(const Context& context, const MissReportArgs& args);
+void post_picks(const Context& context, const MissReportArgs& args, bool input_settled);
 void receive_plan(const Context& context, const MissReportArgs& args);
 void promote_miss(const Context& context, const MissReportArgs& args);
 void collect_picks(const Context& context, const MissReportArgs& args);

@@ -5,13 +5,15 @@
 //
 // Two cases pay in a decode step. A matmul may run beside the previous one if both read the same input: the shared
 // expert's beside the router's, and the attention's beside the indexer's. Routing's short kernels may lie between them.
-// And the experts may read their picks early, if the matmul just before them cannot have written any.
+// And the experts may start beside the matmul just before them, the shared expert's down, if neither writes what the
+// other uses.
 
 #include <algorithm>
 #include <optional>
 #include <vector>
 
 #include "ops/arguments.h"
+#include "ops/miss_report.h"
 
 namespace sluice::ops::cuda {
 
@@ -36,20 +38,37 @@ class OverlapTracker {
     routing_.insert(routing_.end(), {args.logit_terms.bytes(), args.picks.bytes(), args.pick_weights.bytes()});
   }
 
-  void begin_post(const ExpertMlpArgs& args, uint64_t queued) {
+  // Returns whether the input is complete before the previous kernel is.
+  bool begin_post(const ExpertMlpArgs& args, uint64_t queued) {
     if (args.input != (follows(queued) ? running_->input.data : nullptr)) running_.reset();
     if (running_) routing_.push_back(picks_of(args));
+    return running_.has_value();
   }
 
-  // Returns whether the input, the picks and the slots are complete before the previous kernel is.
+  // The plan is whole before the next kernel starts, and no matmul touches it.
+  void begin_receive(uint64_t queued) { follows(queued); }
+
+  void begin_collect(const MissReportArgs& args) {
+    running_.reset();
+    collected_ = args.device.plan.down();
+  }
+
+  // Returns whether the picks and the slots are complete before the previous kernel is. For kWhole the input is too,
+  // and the gated matmul may run beside that kernel.
   bool begin_experts(const ExpertMlpArgs& args, uint64_t queued) {
-    const bool settled =
+    const bool collected = queued == queued_ && args.part == ExpertPart::kDown && args.slots == collected_;
+    const int picks = args.rows * args.picks_per_row;
+    const Region inner =
+        View<const Bf16>{args.inner, args.inner != nullptr ? picks : 0, args.shape.inner_width()}.bytes();
+    const Region update = View<const Bf16>{args.update, args.is_adapted() ? picks : 0, args.shape.gate_up.rows}.bytes();
+    const bool beside =
         follows(queued) && routing_.empty() && args.part == ExpertPart::kWhole &&
         is_apart_from_running(View<const Bf16>{args.input, args.rows, args.shape.hidden_width()}.bytes()) &&
         is_apart_from_running(picks_of(args)) &&
-        is_apart_from_running(View<const std::byte* const>{args.slots, 1, args.experts}.bytes());
+        is_apart_from_running(View<const std::byte* const>{args.slots, 1, args.experts}.bytes()) &&
+        is_apart_from_running(update) && is_apart_from_running(inner) && are_apart(inner, running_->input.bytes());
     running_.reset();
-    return settled;
+    return beside || collected;
   }
 
   void end_at(uint64_t queued) { queued_ = queued; }
@@ -70,6 +89,7 @@ class OverlapTracker {
 
   bool follows(uint64_t queued) {
     if (queued != queued_) running_.reset();
+    collected_ = nullptr;
     return running_.has_value();
   }
 
@@ -79,7 +99,8 @@ class OverlapTracker {
 
   // The last decode matmul, if it waited for all before it and only routing has come since.
   std::optional<LinearArgs> running_;
-  std::vector<Region> routing_;  // what that routing touches, apart from the matmul's input
+  std::vector<Region> routing_;                  // what that routing touches, apart from the matmul's input
+  const std::byte* const* collected_ = nullptr;  // the slots of the plan that collect_picks has just followed
   uint64_t queued_ = 0;
 };
 

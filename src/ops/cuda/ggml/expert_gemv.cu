@@ -18,6 +18,7 @@ constexpr int kStrips = 2;
 constexpr int kHelperThreads = 256;
 static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
 static_assert(kStrips * kHalfStripRows == ggml::kCellColumns, "a thread block makes one cell of the down GEMV's input");
+static_assert(kStrips * kHalfStripRows == kDividedColumns);
 
 struct alignas(16) QuantizedCell {
   int16_t integers[ggml::kCellColumns];
@@ -53,6 +54,7 @@ struct Stage {
   const QuantizedCell* inputs;
   Bf16* out;
   QuantizedCell* quantized_out;  // of a gated stage, which may have either or both
+  bool beside = false;           // it need not wait for the previous kernel
 };
 
 // Step 1, called by the 16 `lanes` that hold a cell's values.
@@ -67,12 +69,11 @@ SLUICE_DEVICE void store_quantized(Bf16 value, int column, unsigned lanes, Quant
   cell.step = 2 * quantizer.step();
 }
 
-__global__ void __launch_bounds__(kHelperThreads) quantize_kernel(const Bf16* values, int count, QuantizedCell* out) {
-  pdl_wait();
-  const int index = blockIdx.x * kHelperThreads + threadIdx.x;
-  if (index >= count) return;
-  store_quantized(values[index], index % ggml::kCellColumns, lane_index() < 16 ? 0x0000FFFF : 0xFFFF0000,
-                  out[index / ggml::kCellColumns]);
+__global__ void __launch_bounds__(kQuantizeThreads)
+    quantize_kernel(ExpertMlpArgs args, int count, bool settled, QuantizedCell* out) {
+  quantize_inputs(args, count, settled, [&](Bf16 value, int index, unsigned lanes) {
+    store_quantized(value, index % ggml::kCellColumns, lanes, out[index / ggml::kCellColumns]);
+  });
 }
 
 __global__ void __launch_bounds__(kHelperThreads)
@@ -133,31 +134,27 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, Block::kPerSm)
   constexpr int kPicks = Block::kPicks;
   extern __shared__ __align__(16) std::byte shared[];
   const int lane = lane_index();
-  // The picks and slots are at least two kernels old, so the weights can start to load before the PDL wait.
-  const int expert = __ldcg(args.picks + blockIdx.y);
-  const std::byte* slot = read_slot(args.slots, expert);
-  if (slot == nullptr) {
-    // If no block waited, the next kernel could start before the previous one has ended.
-    if (blockIdx.x == 0 && blockIdx.y == 0) pdl_wait();
-    return;
+  if (stage.beside) __threadfence();  // as in matmul/gemv.cu
+  const PickGroup<kPicks> group = find_group<kPicks>(args, stage.gated);
+  if (group.count == 0) {
+    pdl_release();
+    return pdl_wait_in_first_block();
   }
-  const Matrix matrix{stage.shape, slot + stage.offset};
-  const PickGroup<kPicks> group = find_group<kPicks>(args, blockIdx.y, expert);
-  if (group.count == 0) return;
+  const Matrix matrix{stage.shape, group.slot + stage.offset};
   const int first_strip = blockIdx.x * kStrips;
   typename Block::Stream stream(matrix, first_strip, shared + Block::Codebook::kBytes);
   const float scale = ggml_output_scale<kType>(matrix, first_strip + lane / kStripRows, lane / kHalfStripRows % 2);
   const GgmlCodebook codebook = Block::Codebook::template fill<kWarps * kWarpSize>(shared);
 
   int first_cells[kPicks];
-  int own_pick = 0;
+  const int own_pick = group.pick(warp_index());
 #pragma unroll
   for (int member = 0; member < kPicks; ++member) {
     const int input_row = stage.gated ? group.picks[member] / args.picks_per_row : group.picks[member];
     first_cells[member] = input_row * (matrix.shape.columns / ggml::kCellColumns);
-    if (member == warp_index()) own_pick = group.picks[member];
   }
-  pdl_wait();
+  if (!stage.beside) pdl_wait_only();
+  pdl_release();
 
   float sums[kPicks][2 * kStrips] = {};
   const auto copy_inputs = [&](uint32_t to, int superblock) {
@@ -175,6 +172,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, Block::kPerSm)
   });
   __syncthreads();
   const float* accumulators = exchange_accumulators(sums, *reinterpret_cast<Accumulators<kPicks>*>(shared));
+  if (stage.beside) pdl_wait_in_first_block();
   if (warp_index() >= group.count) return;
 
   // Steps 4 and 5, with a lane for each weight row.
@@ -193,7 +191,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, Block::kPerSm)
   if (((kGateLanes >> lane) & 1) == 0) return;
   const Bf16 inner = to_bf16(args.swiglu(sum, up));
   const int cell = own_pick * gridDim.x + blockIdx.x;
-  if (stage.out != nullptr) stage.out[cell * ggml::kCellColumns + column] = inner;
+  if (Bf16* out = group.divided ? args.inner : stage.out) out[cell * ggml::kCellColumns + column] = inner;
   if (stage.quantized_out != nullptr) store_quantized(inner, column, kGateLanes, stage.quantized_out[cell]);
 }
 
@@ -211,21 +209,21 @@ void launch_stage(const Context& context, const ExpertMlpArgs& args, const Stage
   });
 }
 
-void quantize(const Context& context, const Bf16* values, int count, QuantizedCell* out) {
-  launch(context, quantize_kernel, {dim3(ceil_div(count, kHelperThreads)), kHelperThreads}, values, count, out);
+void quantize(const Context& context, const ExpertMlpArgs& args, int count, bool settled, QuantizedCell* out) {
+  launch(context, quantize_kernel, quantize_shape(count), args, count, settled, out);
 }
 
 // One matmul alone, from bf16 values to bf16 values.
-void run_part(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch) {
+void run_part(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch, bool settled = false) {
   const bool gated = args.part == ExpertPart::kGated;
   const MatrixShape& shape = gated ? args.shape.gate_up : args.shape.down;
   if (!is_ggml(shape.format)) {
     Context rest = context;
     rest.scratch = scratch.rest;
-    return expert_gemv(rest, args);
+    return expert_gemv(rest, args, settled);
   }
   QuantizedCell* inputs = gated ? scratch.input : scratch.inner;
-  quantize(context, args.input, args.rows * (gated ? 1 : args.picks_per_row) * shape.columns, inputs);
+  quantize(context, args, args.rows * (gated ? 1 : args.picks_per_row) * shape.columns, settled, inputs);
   launch_stage(context, args, {shape, 0, gated, inputs, args.out, nullptr});
 }
 
@@ -237,16 +235,16 @@ size_t ggml_expert_gemv_scratch(const OpLimits& limits) {
                                                                kMaxExperts + 1);
 }
 
-void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args) {
+void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args, bool settled) {
   const ExpertShape& shape = args.shape;
   BumpAllocator allocator(context.scratch);
   const Scratch scratch(allocator, args.rows, args.picks_per_row, shape.hidden_width(), shape.inner_width(),
                         args.experts);
-  if (args.part != ExpertPart::kWhole) return run_part(context, args, scratch);
+  if (args.part != ExpertPart::kWhole) return run_part(context, args, scratch, settled);
   Bf16* kept_inner = args.is_adapted() ? args.inner : nullptr;
   if (is_ggml(shape.gate_up.format) && is_ggml(shape.down.format)) {
-    quantize(context, args.input, args.rows * shape.hidden_width(), scratch.input);
-    launch_stage(context, args, {shape.gate_up, 0, true, scratch.input, kept_inner, scratch.inner});
+    quantize(context, args, args.rows * shape.hidden_width(), settled, scratch.input);
+    launch_stage(context, args, {shape.gate_up, 0, true, scratch.input, kept_inner, scratch.inner, settled});
     return launch_stage(context, args, {shape.down, shape.down_offset(), false, scratch.inner, args.out, nullptr});
   }
   launch(context, find_down_matrices_kernel, {1, kHelperThreads}, args.slots, args.experts, shape.down_offset(),

@@ -144,8 +144,7 @@ __global__ void __launch_bounds__(Block::kWarps* kWarpSize, Block::kPerSm)
   }
   store_warps_sums<Block::kWarps>(args, blockIdx.y, rows, whole, reinterpret_cast<float4*>(shared + Block::kSumsOffset),
                                   [&](int /*strip*/, int half) { return factors[half]; });
-  // The next kernel waits for this one alone.
-  if (beside && blockIdx.x == 0 && blockIdx.y == 0) pdl_wait_only();
+  if (beside) pdl_wait_in_first_block();
 }
 
 template <typename Block>

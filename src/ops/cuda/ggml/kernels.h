@@ -13,7 +13,7 @@ Gemm hopper_ggml_gemm;
 size_t hopper_ggml_gemm_scratch(const OpLimits& limits);  // which is enough for hopper_gemm too
 
 // Decode rows of experts that have such a matrix. Their other matrix may have another format.
-void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args);
+void ggml_expert_gemv(const Context& context, const ExpertMlpArgs& args, bool settled);
 size_t ggml_expert_gemv_scratch(const OpLimits& limits);
 
 }  // namespace sluice::ops::cuda

@@ -1,5 +1,6 @@
 // The linear operation for decode. Weights go straight from memory to registers. On Hopper, prefetching them all to L2
-// or passing them through shared memory makes a step 2 to 9% longer. Loading the inputs into L1 first is slower too.
+// or passing them through shared memory makes a step 2 to 9% longer. Loading the inputs into L1 first is slower too,
+// and so is staging them as the experts' GEMV does, or starting on the weights while attention runs.
 
 #include "ops/cuda/matmul/gemv_block.cuh"
 
@@ -25,8 +26,7 @@ __global__ void __launch_bounds__(kGemvWarps* kWarpSize, kBlocksPerSm) gemv_kern
     if (!beside) pdl_wait_only();
     pdl_release();
   });
-  // The next kernel waits for this one alone.
-  if (beside && blockIdx.x == 0 && blockIdx.y == 0) pdl_wait_only();
+  if (beside) pdl_wait_in_first_block();
 }
 
 template <typename Block, int kBlocksPerSm>

@@ -30,7 +30,7 @@ class TileStream {
     for (int slot = 0; slot < kDepth; ++slot) load(slot, first_tile + slot * kStride);
   }
 
-  // Calls use(tiles, tile index) in ascending order.
+  // Calls use(tiles, tile index, which of the kDepth slots held them) in ascending order.
   template <typename Use>
   SLUICE_DEVICE void for_each(Use use) {
 #pragma unroll 1
@@ -42,7 +42,7 @@ class TileStream {
         if (tile >= tiles_) break;
 #pragma unroll
         for (int strip = 0; strip < kStrips; ++strip) ring_[slot][strip].unpack(lane_index(), bits_);
-        use(ring_[slot], tile);
+        use(ring_[slot], tile, slot);
         load(slot, tile + kDepth * kStride);
       }
     }
@@ -179,7 +179,7 @@ SLUICE_DEVICE void multiply_gemv_block(const LinearArgs& args, const Matrix& mat
 
   // 2. Multiply this warp's tiles.
   float sums[kStrips][kGroups][4] = {};
-  stream.for_each([&](const auto& tiles, int tile) {
+  stream.for_each([&](const auto& tiles, int tile, int /*slot*/) {
     uint4 values[kGroups][2];
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

@@ -86,16 +86,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (kEarly) pdl_wait();
 }
 
-// Runs beside routing. The GEMV after it skips the PDL wait, so it is released only once every value is visible.
+// Runs beside routing, and so does the GEMV after it.
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     rotate_inputs_beside_kernel(LinearArgs args, GroupedRows grouped, size_t factors_offset, Bf16* rotated) {
   if (first_lane_column() < args.weights.shape.columns) {
     rotate_inputs(args, grouped, args.weights.data + factors_offset, rotated, [] {});
   }
-  __threadfence();
-  __syncthreads();
-  pdl_release();
-  if (blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) pdl_wait_only();
+  pdl_publish();
 }
 
 // A matmul's sums, and where its output factors are within its matrix.

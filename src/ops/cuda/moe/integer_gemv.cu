@@ -10,10 +10,11 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kStrips = 2;
-constexpr int kQuantizeThreads = 256;
+constexpr int kTileBlocks = kTileColumns / kNvfp4Block;
 static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
-static_assert(kWarps * (kTileColumns / kNvfp4Block) == kExpertAccumulators, "each accumulator is in one lane");
+static_assert(kWarps * kTileBlocks == kExpertAccumulators, "each accumulator is in one lane");
 static_assert(kStrips * kHalfStripRows == kNvfp4Block, "a thread block makes one block of the down GEMV's input");
+static_assert(kStrips * kHalfStripRows == kDividedColumns);
 
 struct Scratch {
   Scratch(BumpAllocator& allocator, int rows, int picks_per_row, int hidden_width, int inner_width)
@@ -39,19 +40,21 @@ SLUICE_DEVICE void store_quantized(Bf16 value, int column, unsigned lanes, float
 }
 
 __global__ void __launch_bounds__(kQuantizeThreads)
-    quantize_kernel(const Bf16* values, int count, float factor, QuantizedBlock* out) {
-  pdl_wait();
-  const int index = blockIdx.x * kQuantizeThreads + threadIdx.x;
-  if (index >= count) return;
-  store_quantized(values[index], index % kNvfp4Block, lane_index() < 16 ? 0x0000FFFF : 0xFFFF0000, factor,
-                  out[index / kNvfp4Block]);
+    quantize_kernel(ExpertMlpArgs args, int count, bool settled, float factor, QuantizedBlock* out) {
+  quantize_inputs(args, count, settled, [&](Bf16 value, int index, unsigned lanes) {
+    store_quantized(value, index % kNvfp4Block, lanes, factor, out[index / kNvfp4Block]);
+  });
 }
 
-// Steps 2 and 3 for one tile of each strip. `blocks` point at this lane's block of tile 0.
+// A warp's inputs for one slot of its TileStream, in shared memory. They are copied as far ahead as the weights, since
+// plain loads would cost a trip to L2 for each tile and pick.
+template <int kPicks>
+using StagedInputs = QuantizedBlock[kPicks][kTileBlocks];
+
+// Steps 2 and 3 for one tile of each strip.
 template <WeightFormat kFormat, int kPicks>
-SLUICE_DEVICE void accumulate_tile(const WeightTile<kFormat> (&tiles)[kStrips], int tile,
-                                   const QuantizedBlock* (&blocks)[kPicks], int count,
-                                   float (&sums)[kPicks][2 * kStrips]) {
+SLUICE_DEVICE void accumulate_tile(const WeightTile<kFormat> (&tiles)[kStrips], const StagedInputs<kPicks>& blocks,
+                                   int count, float (&sums)[kPicks][2 * kStrips]) {
   const BlockWeights<kFormat> weights[2 * kStrips] = {{tiles[0], 0}, {tiles[0], 1}, {tiles[1], 0}, {tiles[1], 1}};
   // Weights stay in registers from pick to pick, and as floats only one strip's fit.
   constexpr int kRowsHeld = code_bits(kFormat) > 4 && kPicks > 1 ? 2 : 2 * kStrips;
@@ -60,7 +63,7 @@ SLUICE_DEVICE void accumulate_tile(const WeightTile<kFormat> (&tiles)[kStrips], 
 #pragma unroll
     for (int member = 0; member < kPicks; ++member) {
       if (member >= count) break;
-      const BlockInputs inputs(blocks[member][tile * 4]);
+      const BlockInputs inputs(blocks[member][lane_index() % kTileBlocks]);
 #pragma unroll
       for (int row = first; row < first + kRowsHeld; ++row) sums[member][row] += weights[row].term(inputs);
     }
@@ -82,35 +85,32 @@ constexpr int depth_of(WeightFormat format) { return code_bits(format) <= 4 ? 3 
 // Without kAdapted there is no update. Only NVFP4 is worth such kernels of its own.
 template <WeightFormat kFormat, bool kGated, int kPicks, bool kAdapted>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
-    expert_gemv_kernel(ExpertMlpArgs args, Scratch scratch, size_t offset, float inner_factor) {
-  __shared__ Accumulators<kPicks> accumulators;
-  const int lane = lane_index();
-  // The picks and slots are at least two kernels old, so the weights can start to load before the PDL wait.
-  const int expert = __ldcg(args.picks + blockIdx.y);
-  const std::byte* slot = read_slot(args.slots, expert);
-  if (slot == nullptr) {
-    // If no block waited, the next kernel could start before the previous one has ended.
-    if (blockIdx.x == 0 && blockIdx.y == 0) pdl_release_then_wait();
-    return;
-  }
-  const Matrix matrix{kGated ? args.shape.gate_up : args.shape.down, slot + offset};
-  const PickGroup<kPicks> group = find_group<kPicks>(args, blockIdx.y, expert);
-  if (group.count == 0) return;
-  const int first_strip = blockIdx.x * kStrips;
+    expert_gemv_kernel(ExpertMlpArgs args, Scratch scratch, size_t offset, float inner_factor, bool beside) {
   constexpr int kDepth = depth_of(kFormat);
+  __shared__ union {
+    StagedInputs<kPicks> inputs[kWarps][kDepth];
+    Accumulators<kPicks> accumulators;
+  } shared;
+  const int lane = lane_index();
+  if (beside) __threadfence();  // as in matmul/gemv.cu
+  const PickGroup<kPicks> group = find_group<kPicks>(args, kGated);
+  if (group.count == 0) {
+    pdl_release();
+    return pdl_wait_in_first_block();
+  }
+  const Matrix matrix{kGated ? args.shape.gate_up : args.shape.down, group.slot + offset};
+  const int first_strip = blockIdx.x * kStrips;
   TileStream<kFormat, kStrips, kDepth, kWarps> stream(matrix, first_strip, warp_index());
   const float scale = own_output_scale<kFormat>(matrix, first_strip);
 
-  const QuantizedBlock* blocks[kPicks];
-  int own_pick = 0;
-#pragma unroll
-  for (int member = 0; member < kPicks; ++member) {
-    const int input_row = kGated ? group.picks[member] / args.picks_per_row : group.picks[member];
-    blocks[member] =
-        (kGated ? scratch.input : scratch.inner) + input_row * (matrix.shape.columns / kNvfp4Block) + lane % 4;
-    if (member == warp_index()) own_pick = group.picks[member];
-  }
-  pdl_wait();
+  // Lane 4m + t stages block t of each tile for the group's pick m.
+  const int staged_pick = group.pick(lane / kTileBlocks);
+  const int own_pick = group.pick(warp_index());
+  const int input_row = kGated ? staged_pick / args.picks_per_row : staged_pick;
+  const QuantizedBlock* blocks =
+      (kGated ? scratch.input : scratch.inner) + input_row * (matrix.shape.columns / kNvfp4Block) + lane % kTileBlocks;
+  if (!beside) pdl_wait_only();
+  pdl_release();
   const bool adapted = kAdapted && args.update != nullptr;
   Bf16 update{};  // of this lane's weight row
   if (adapted) {
@@ -120,8 +120,29 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
   }
 
   float sums[kPicks][2 * kStrips] = {};
-  stream.for_each([&](const auto& tiles, int tile) { accumulate_tile(tiles, tile, blocks, group.count, sums); });
-  const float* own_accumulators = exchange_accumulators(sums, accumulators);
+  auto& staged = shared.inputs[warp_index()];
+  const auto stage = [&](int tile, int slot) {
+    if (lane < group.count * kTileBlocks && tile < matrix.shape.tiles_per_strip()) {
+      const uint32_t to = shared_address(staged[slot]) + lane * sizeof(QuantizedBlock);
+#pragma unroll
+      for (int i = 0; i < sizeof(QuantizedBlock) / sizeof(uint4); ++i) {
+        start_cached_copy(to + i * sizeof(uint4), reinterpret_cast<const uint4*>(blocks + tile * kTileBlocks) + i);
+      }
+    }
+    commit_copies();
+  };
+#pragma unroll
+  for (int slot = 0; slot < kDepth; ++slot) stage(warp_index() + slot * kWarps, slot);
+  stream.for_each([&](const auto& tiles, int tile, int slot) {
+    await_copies<kDepth - 1>();
+    __syncwarp();
+    accumulate_tile(tiles, staged[slot], group.count, sums);
+    __syncwarp();
+    stage(tile + kDepth * kWarps, slot);
+  });
+  __syncthreads();
+  const float* own_accumulators = exchange_accumulators(sums, shared.accumulators);
+  if (beside) pdl_wait_in_first_block();
   if (warp_index() >= group.count) return;
 
   // Steps 4 and 5, with a lane for each weight row.
@@ -134,8 +155,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
     const Bf16 inner = to_bf16(args.swiglu(sum, up));
     const int column = lane / kStripRows * kHalfStripRows + lane % kHalfStripRows;
     const int block = own_pick * gridDim.x + blockIdx.x;
-    if (args.part == ExpertPart::kGated) {
-      args.out[block * kNvfp4Block + column] = inner;
+    if (args.part == ExpertPart::kGated || group.divided) {
+      (group.divided ? args.inner : args.out)[block * kNvfp4Block + column] = inner;
     } else {
       store_quantized(inner, column, kGateLanes, inner_factor, scratch.inner[block]);
       if (adapted) args.inner[block * kNvfp4Block + column] = inner;
@@ -155,14 +176,14 @@ auto kernel_for(const ExpertMlpArgs& args) {
 }
 
 template <bool kGated>
-void launch_gemv(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch) {
+void launch_gemv(const Context& context, const ExpertMlpArgs& args, const Scratch& scratch, bool beside) {
   const MatrixShape& shape = kGated ? args.shape.gate_up : args.shape.down;
   const size_t offset = !kGated && args.part == ExpertPart::kWhole ? args.shape.down_offset() : 0;  // within a slot
   with_format(shape.format, [&](auto format) {
     if constexpr (!is_rotated(decltype(format)::value)) {
       launch(context, kernel_for<decltype(format)::value, kGated>(args),
              {dim3(shape.strips() / kStrips, args.rows * args.picks_per_row), kWarps * kWarpSize}, args, scratch,
-             offset, input_factor(args.shape.down.format));
+             offset, input_factor(args.shape.down.format), beside);
     }
   });
 }
@@ -173,17 +194,17 @@ size_t expert_gemv_scratch(const OpLimits& limits) {
   return bytes_taken_by<Scratch>(limits.decode_rows, limits.picks_per_row, limits.hidden_width, limits.expert_width);
 }
 
-void expert_gemv(const Context& context, const ExpertMlpArgs& args) {
+void expert_gemv(const Context& context, const ExpertMlpArgs& args, bool settled) {
   BumpAllocator allocator(context.scratch);
   const Scratch scratch(allocator, args.rows, args.picks_per_row, args.shape.hidden_width(), args.shape.inner_width());
   const bool from_inner = args.part == ExpertPart::kDown;
   const int values =
       args.rows * (from_inner ? args.picks_per_row * args.shape.inner_width() : args.shape.hidden_width());
-  launch(context, quantize_kernel, {dim3(ceil_div(values, kQuantizeThreads)), kQuantizeThreads}, args.input, values,
+  launch(context, quantize_kernel, quantize_shape(values), args, values, settled,
          input_factor((from_inner ? args.shape.down : args.shape.gate_up).format),
          from_inner ? scratch.inner : scratch.input);
-  if (!from_inner) launch_gemv<true>(context, args, scratch);
-  if (args.part != ExpertPart::kGated) launch_gemv<false>(context, args, scratch);
+  if (!from_inner) launch_gemv<true>(context, args, scratch, settled);
+  if (args.part != ExpertPart::kGated) launch_gemv<false>(context, args, scratch, false);
 }
 
 }  // namespace sluice::ops::cuda

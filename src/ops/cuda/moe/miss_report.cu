@@ -8,7 +8,6 @@ namespace sluice::ops::cuda {
 namespace {
 
 constexpr int kPostThreads = 256;
-constexpr int kPlanThreads = 288;  // one address each, for 128 experts
 // These keep 256 KiB in flight, which fills the link. More would only queue before the other lanes' polls.
 constexpr int kCollectBlocks = 32;
 constexpr int kCollectThreads = 128;
@@ -80,11 +79,20 @@ __device__ __forceinline__ void copy_chunks(void* to, const void* from, int chun
   }
 }
 
-__global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args) {
+__global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args, bool input_settled) {
   __shared__ Address slots[kMaxExperts];
   const ExpertMlpArgs& work = args.work;
   const int picks = work.rows * work.picks_per_row;
   pdl_release();
+  // Misses wait for this kernel, so all that does not need the picks is done beside the router. After a time-out the
+  // host may still be reading the last post.
+  const uint32_t post = __ldcg(&args.device.state->posts) + 1;
+  const bool timed_out = __ldcg(&args.device.state->timed_out) != 0;
+  const auto send_input = [&] {
+    copy_chunks(args.host.input, work.input, work.rows * work.shape.hidden_width() / kValuesPerChunk, threadIdx.x,
+                kPostThreads, [](const uint4* from) { return __ldcg(from); });
+  };
+  if (input_settled && !timed_out) send_input();
   for (int expert = threadIdx.x; expert < work.experts; expert += kPostThreads) {
     slots[expert] = __ldcg(reinterpret_cast<const Address*>(work.slots) + expert);
   }
@@ -97,6 +105,7 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args)
     const int expert = work.picks[pick];
     missed |= expert < args.own_experts && slots[expert] == 0;
     hits[1 + pick] = expert;
+    if (!timed_out) args.host.picks[pick] = expert;
   }
   missed = __syncthreads_or(missed) != 0;
   if (threadIdx.x == 0) args.device.state->asked = missed ? 1 : 0;
@@ -108,47 +117,36 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args)
     return;
   }
 
-  // After a time-out the host may still be reading the last post.
-  if (__ldcg(&args.device.state->timed_out) != 0) return;
-  copy_chunks(args.host.input, work.input, work.rows * work.shape.hidden_width() / kValuesPerChunk, threadIdx.x,
-              kPostThreads, [](const uint4* from) { return *from; });
-  for (int pick = threadIdx.x; pick < picks; pick += kPostThreads) args.host.picks[pick] = work.picks[pick];
+  if (timed_out) return;
+  if (!input_settled) send_input();
   __syncthreads();
   if (threadIdx.x != 0) return;
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
   args.host.signals->swiglu = work.swiglu;
   args.host.signals->adapted = work.is_adapted();
-  const uint32_t post = __ldcg(&args.device.state->posts) + 1;
   args.device.state->posts = post;
   send_to_host(args.host.signals->posted, post);
 }
 
-// The post is at least two kernels old, so both trips over the link are made while the kernel before this one runs.
-__global__ void __launch_bounds__(kPlanThreads) receive_kernel(MissReportArgs args) {
-  __shared__ Address plan[ExpertPlan::size(kMaxExperts)];
-  if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
-  const int size = ExpertPlan::size(args.work.experts);
-  const bool answered = await_host(args, args.host.signals->planned);
-  for (int i = threadIdx.x; i < size; i += kPlanThreads) {
-    plan[i] = answered ? __ldcv(addresses(args.host.plan.words) + i) : 0;
-  }
-  pdl_wait();
-  for (int i = threadIdx.x; i < size; i += kPlanThreads) addresses(args.device.plan.words)[i] = plan[i];
-  if (!answered) report_time_out(args);
-}
-
-// Block 0 alone asks the host, for the same reason. After a time-out the fetch goes ahead, and is not used.
-__device__ __forceinline__ void await_turn(const MissReportArgs& args) {
-  volatile uint32_t& started = args.device.state->started;
+// Block 0 alone calls `ask`, since PCIe serializes reads of one address, and the others wait for it.
+template <typename Ask>
+__device__ __forceinline__ void ask_from_first_block(const MissReportArgs& args, uint32_t& answered_post, Ask ask) {
+  volatile uint32_t& answered = answered_post;
   const uint32_t post = __ldcg(&args.device.state->posts);
   if (blockIdx.x == 0) {
-    await_host(args, args.host.signals->started);
-    if (threadIdx.x == 0) started = post;
+    ask();
+    if (threadIdx.x == 0) answered = post;
     return;
   }
-  while (threadIdx.x == 0 && started != post) __nanosleep(200);
+  while (threadIdx.x == 0 && answered != post) __nanosleep(200);
   __syncthreads();
+}
+
+// After a time-out the fetch goes ahead, and is not used.
+__device__ __forceinline__ void await_turn(const MissReportArgs& args) {
+  if (args.alone) return;
+  ask_from_first_block(args, args.device.state->started, [&] { await_host(args, args.host.signals->started); });
 }
 
 // All the blocks together.
@@ -157,6 +155,36 @@ __device__ __forceinline__ void fetch(Address to, Address from, size_t bytes) {
   copy_chunks(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), static_cast<int>(bytes / sizeof(uint4)),
               blockIdx.x * kCollectThreads + threadIdx.x, kCollectBlocks * kCollectThreads,
               [](const uint4* chunk) { return load_streaming(chunk); });
+}
+
+// Fetches bytes [first, end) of each staging slot's down matrix.
+__device__ __forceinline__ void fetch_down_matrices(const MissReportArgs& args, size_t down_bytes, size_t first,
+                                                    size_t end) {
+  for (int staging_slot = 0; staging_slot < kStagingSlots; ++staging_slot) {
+    const Address from = __ldcg(addresses(args.device.plan.fetched()) + staging_slot);
+    if (from == 0) break;
+    if (staging_slot == 0) await_turn(args);
+    fetch(reinterpret_cast<Address>(args.device.staging_slots + staging_slot * down_bytes + first), from + first,
+          end - first);
+  }
+}
+
+// The post is at least two kernels old, and so are the last readers of the plan and the staging slots. So the plan is
+// received while the kernel before this one runs, and `early_bytes` of each matrix are fetched beside the next ones.
+__global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
+    receive_kernel(MissReportArgs args, size_t down_bytes, size_t early_bytes) {
+  if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
+  ask_from_first_block(args, args.device.state->planned, [&] {
+    const bool answered = await_host(args, args.host.signals->planned);
+    copy_chunks(args.device.plan.words, args.host.plan.words, ExpertPlan::size(args.work.experts) / 2, threadIdx.x,
+                kCollectThreads, [&](const uint4* chunk) { return answered ? __ldcv(chunk) : uint4{}; });
+    if (!answered) report_time_out(args);
+    __threadfence();
+    __syncthreads();
+  });
+  pdl_release();
+  if (early_bytes > 0) fetch_down_matrices(args, down_bytes, 0, early_bytes);
+  pdl_wait_only();
 }
 
 __global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
@@ -170,24 +198,22 @@ __global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
   __threadfence();  // the next kernel may read weights before it waits
 }
 
-__device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width) {
-  copy_chunks(to + row * width, from + row * width, width / kValuesPerChunk, threadIdx.x, kCollectThreads,
+__device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width, int first = 0) {
+  const size_t start = row * width + first;
+  copy_chunks(to + start, from + start, (width - first) / kValuesPerChunk, threadIdx.x, kCollectThreads,
               [](const uint4* chunk) { return __ldcv(chunk); });
 }
 
 // Nothing reads the staging slots between the last layer's down matmul and this one's, and the plan is several kernels
 // old. So the fetch starts while the device's own experts finish, although it writes.
 __global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
-    collect_kernel(MissReportArgs args, size_t down_bytes) {
+    collect_kernel(MissReportArgs args, size_t down_bytes, size_t early_bytes) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
   if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
-  for (int staging_slot = 0; staging_slot < kStagingSlots; ++staging_slot) {
-    const Address from = __ldcg(addresses(plan.fetched()) + staging_slot);
-    if (from == 0) break;
-    if (staging_slot == 0) await_turn(args);
-    fetch(reinterpret_cast<Address>(args.device.staging_slots + staging_slot * down_bytes), from, down_bytes);
-  }
+  fetch_down_matrices(args, down_bytes, early_bytes, down_bytes);
+  __threadfence();  // the down matmul may read these weights before it waits
+  __syncthreads();
   pdl_wait_only();
   if (blockIdx.x == 0 && threadIdx.x == 0) __stwt(&args.host.signals->whole_done, __ldcg(&args.device.state->posts));
 
@@ -196,26 +222,33 @@ __global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
   for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += kCollectBlocks) {
     const int expert = __ldcg(work.picks + pick);
     if (expert >= args.own_experts || __ldcg(addresses(plan.whole()) + expert) != 0) continue;
+    const bool shared = __ldcg(addresses(plan.down()) + expert) != 0;
+    const int first = __ldcg(&plan.divided()->expert) == expert ? __ldcg(&plan.divided()->columns) : 0;
     if (!answered && !await_host(args, args.host.signals->finished)) return report_time_out(args);
     answered = true;
     pdl_release();
     if (work.is_adapted()) copy_row(work.inner, args.host.inner, pick, work.shape.inner_width());
-    if (__ldcg(addresses(plan.down()) + expert) != 0) {
-      copy_row(args.device.inner, args.host.inner, pick, work.shape.inner_width());
+    if (shared) {
+      copy_row(args.device.inner, args.host.inner, pick, work.shape.inner_width(), first);
     } else {
       copy_row(work.out, args.host.out, pick, work.shape.hidden_width());
     }
   }
 }
 
+// The device's own down matmul waits for the early bytes, and runs beside the rest. With other lanes, its waiting
+// blocks would keep theirs off the GPU.
+size_t early_bytes_of(const MissReportArgs& args) { return args.alone ? args.work.shape.down.bytes() / 2 : 0; }
+
 }  // namespace
 
-void post_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, post_kernel, {1, kPostThreads}, args);
+void post_picks(const Context& context, const MissReportArgs& args, bool input_settled) {
+  launch(context, post_kernel, {1, kPostThreads}, args, input_settled);
 }
 
 void receive_plan(const Context& context, const MissReportArgs& args) {
-  launch(context, receive_kernel, {1, kPlanThreads}, args);
+  launch(context, receive_kernel, {dim3(args.alone ? kCollectBlocks : 1), kCollectThreads}, args,
+         args.work.shape.down.bytes(), early_bytes_of(args));
 }
 
 void promote_miss(const Context& context, const MissReportArgs& args) {
@@ -223,7 +256,8 @@ void promote_miss(const Context& context, const MissReportArgs& args) {
 }
 
 void collect_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, collect_kernel, {kCollectBlocks, kCollectThreads}, args, args.work.shape.down.bytes());
+  launch(context, collect_kernel, {kCollectBlocks, kCollectThreads}, args, args.work.shape.down.bytes(),
+         early_bytes_of(args));
 }
 
 }  // namespace sluice::ops::cuda
