@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from conftest import Server
-from short_memory import OFFLOADED_MODEL, offloading_flags
+from short_memory import offloading_flags
 from test_prefix_cache import FAILURES, FROM_DISK, PAGE, TO_DISK, complete, wait_until
 
 READING = "reading weights that it has not seen"
@@ -102,7 +102,7 @@ def test_a_folder_that_is_deleted_is_made_again(serve, model, flags, cache):
 
 def test_a_folder_of_the_first_release_gives_its_heat(serve, sluice, synth, cache):
     """That release wrote the record in cache-0.1, for this model with these times."""
-    folder = synth(*OFFLOADED_MODEL)
+    folder = synth("--layers", 5, "--kv-heads", 1, "--experts", 16, "--expert-width", 1024)
     for file in folder.iterdir():
         os.utime(file, (1_700_000_000, 1_700_000_000))
     shutil.copytree(Path(__file__).parent / "cache-0.1", cache)

@@ -77,7 +77,7 @@ def test_offloaded_experts_serve_both_clients_under_two_keys_through_a_restart(
 ):
     (tmp_path / "keys").write_text("\n".join(KEYS))
     flags = [model_on_disk, "--max-model-len", 8192 if full else 1024]
-    flags += ["--gpu-memory", "31G"] if full else offloading_flags(sluice, "cpu", *flags)
+    flags += ["--gpu-memory", "31G", "--host-memory", "60G"] if full else offloading_flags(sluice, "cpu", *flags)
     flags += [*on_device(full), "--api-key-file", tmp_path / "keys", "--cache-dir", tmp_path / "cache"]
 
     def ask_both(server, key):
@@ -101,22 +101,23 @@ def test_offloaded_experts_serve_both_clients_under_two_keys_through_a_restart(
 
 
 def test_a_step_of_every_row_count_fits_and_gives_the_same_bits(full, serve, tmp_path):
-    """All the requests begin in one batch, and one ends in each step. They draw few tokens, and so miss few experts."""
+    """All the requests begin in one batch, and one ends in each step. One token is drawn, so few experts are missed."""
     rows = 256 if full else 12
-    seeds = 4
     flags = ["synthetic:full" if full else "synthetic:tiny", "--max-num-seqs", rows, "--max-model-len", 1024]
     with serve(*flags, *on_device(full), *admin_flags(tmp_path)) as server, ThreadPoolExecutor(rows) as pool:
+
+        def reply(tokens):
+            return complete(server, [1], tokens, logit_bias={1: 100})
+
+        alone = reply(rows + 1)
+        steps_alone = server.metric("vllm:iteration_tokens_total_count")
         ask(server, "/pause")
-        running = [
-            pool.submit(complete, server, [1], row + 2, seed=row % seeds, logit_bias={1: 100, 2: 100})
-            for row in range(rows)
-        ]
+        running = [pool.submit(reply, row + 2) for row in range(rows)]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == rows)
         ask(server, "/resume")
-        replies = [reply.result() for reply in running]
-        assert server.metric("vllm:iteration_tokens_total_count") == 1 + rows
-    for shorter, longer in zip(replies, replies[seeds:], strict=False):
-        assert shorter == longer[:-seeds]
+        assert [each.result() for each in running] == [alone[: row + 2] for row in range(rows)]
+        assert server.metric("vllm:iteration_tokens_total_count") - steps_alone == 1 + rows
+    assert all(score < 0 for _, score in alone), "the scores must be the model's own, and not the biased ones"
 
 
 def test_a_model_with_an_adapter_wakes_with_the_same_bits(full, serve, tmp_path):

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from short_memory import OFFLOADED_MODEL, offloading_flags
+from short_memory import LAYER_EXPERTS, OFFLOADED_MODEL, offloading_flags
 
 SMALL = ["--max-model-len", 2560, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024]
 
@@ -53,7 +53,7 @@ def test_a_restart_takes_up_the_experts_heat(serve, folder, device, tight, tmp_p
                 complete(server, 1, 20)
         (record,) = (tmp_path / "records").iterdir()
         heat = array.array("f", record.read_bytes()[64:])
-        assert len(heat) == 5 * 16
+        assert len(heat) == 5 * LAYER_EXPERTS
         assert len(set(heat)) > 8
 
 

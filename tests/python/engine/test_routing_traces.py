@@ -16,10 +16,10 @@ from transformers import GraniteMoeConfig, GraniteMoeModel
 from routing.record import router_scores
 from routing.trace_file import write_conversation, write_header
 from routing.workloads import WORKLOADS
-from short_memory import OFFLOADED_MODEL, offloading_flags
+from short_memory import LAYER_EXPERTS, OFFLOADED_MODEL, offloading_flags
 
 PREFILL, DECODE = 0, 1
-LAYERS, EXPERTS, PICKS = 4, 16, 4  # of OFFLOADED_MODEL, without its dense layer
+LAYERS, EXPERTS, PICKS = 4, LAYER_EXPERTS, 4  # of OFFLOADED_MODEL, without its dense layer
 SMALL = ["--max-model-len", 1024, "--max-num-seqs", 2, "--max-num-batched-tokens", 512]
 PROMPT = [(index * index * 7 + index // 9) % 250 for index in range(300)]
 REPLY_TOKENS = 12

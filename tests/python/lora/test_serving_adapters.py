@@ -154,7 +154,7 @@ def test_offloaded_experts_and_a_sleep_change_no_bit_of_an_adapter_on_them(serve
     flags += [*admin_flags(root), "--lora-modules", "a=synthetic:8", "b=synthetic:3"]
     placements = [[], offloading_flags(sluice, device, *flags)]
     if device != "cpu":
-        placements[1][-1] = "700M"  # of host memory, for the adapters too
+        placements[1][-1] = "1G"  # of host memory, for the adapters too
         placements.append(["--low-vram", "on"])
     replies = []
     for placement in placements:

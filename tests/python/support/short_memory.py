@@ -4,8 +4,9 @@ import re
 import subprocess
 
 MEMORY_FLAG = {"cpu": "--host-memory", "cuda": "--gpu-memory", "vulkan": "--gpu-memory"}
-# For `synth`: 64 experts of 0.4 MiB.
-OFFLOADED_MODEL = ["--layers", 5, "--kv-heads", 1, "--experts", 16, "--expert-width", 1024]
+LAYER_EXPERTS = 128
+# For `synth`: 512 experts of 0.4 MiB. Far fewer would all fit in the prefill scratch that a GPU lends to them.
+OFFLOADED_MODEL = ["--layers", 5, "--kv-heads", 1, "--experts", LAYER_EXPERTS, "--expert-width", 1024]
 # A GPU would otherwise answer with a low-VRAM plan.
 USUAL_PLAN = ["--low-vram", "off"]
 # No plan fits this, and a small model's shortfall from it is still given in MiB.
@@ -27,6 +28,6 @@ def least_memory(sluice, device, *arguments):
 
 
 def offloading_flags(sluice, device, *arguments, spare_mib=2):
-    """By default they leave room for about a third of OFFLOADED_MODEL's experts in each memory."""
+    """By default they leave room for little more than one layer of OFFLOADED_MODEL's experts in each memory."""
     flags = [*USUAL_PLAN, MEMORY_FLAG[device], f"{least_memory(sluice, device, *arguments) + spare_mib:.1f}M"]
-    return flags if device == "cpu" else [*flags, "--host-memory", "538M"]
+    return flags if device == "cpu" else [*flags, "--host-memory", "592M"]
