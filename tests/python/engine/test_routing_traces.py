@@ -7,12 +7,14 @@ import stat
 import struct
 import subprocess
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from transformers import GraniteMoeConfig, GraniteMoeModel
 
+from admin import admin_flags, ask, wait_until
 from routing.record import router_scores
 from routing.trace_file import write_conversation, write_header
 from routing.workloads import WORKLOADS
@@ -72,12 +74,17 @@ def unrecorded(serve, folder, device):
 
 @pytest.fixture(scope="module")
 def recorded(serve, folder, device, tmp_path_factory):
-    """A reply, the records of it, and those of two replies at once to the prompt's start."""
+    """A reply, the records of it, and those of two replies at once, the first of them to the prompt's start."""
     path = tmp_path_factory.mktemp("trace") / "routing.trace"
-    with serve(folder, "--device", device, *SMALL, "--routing-trace", path) as server:
+    flags = [*SMALL, "--routing-trace", path, *admin_flags(path.parent)]
+    with serve(folder, "--device", device, *flags) as server, ThreadPoolExecutor() as pool:
         reply = complete(server)
         first = read_trace(path)[1]
-        complete(server, PROMPT[:100], n=2)
+        ask(server, "/pause")  # or one reply could end before the other begins
+        replies = pool.map(complete, [server] * 2, [PROMPT[:100], PROMPT[-101:]])
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2)
+        ask(server, "/resume")
+        assert all(replies)
         assert "may infer the conversations" in server.log
     return path, reply, first, read_trace(path)[1][len(first) :]
 
