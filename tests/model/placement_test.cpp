@@ -119,6 +119,7 @@ TEST_P(Placement, Mxfp8Experts) {
   checkpoint::SyntheticSpec mxfp8 = spec();
   mxfp8.format = checkpoint::CheckpointFormat::kMxfp8;
   checkpoint_ = checkpoint::make_synthetic_checkpoint(mxfp8);
+  expect_same_bits(kHalf, std::nullopt);  // measured rates may leave the link unused
   EXPECT_GT(expect_same_bits(kHalf, kBalanced).over_link, 0);
 }
 
@@ -129,6 +130,7 @@ TEST_P(Placement, ExpertsOfTheConversions) {
     SCOPED_TRACE(format);
     checkpoint_ = checkpoint::make_synthetic_checkpoint(
         {.kv_heads = 1, .kept_blocks = 3, .format = checkpoint::checkpoint_formats().at(format)});
+    expect_same_bits(kDisk, std::nullopt);
     EXPECT_GT(expect_same_bits(kDisk, kBalanced).over_link, 0);
   }
 }
