@@ -10,10 +10,11 @@ if(NOT EXISTS ${SLUICE_HIP_TOOLS}/clang++-22)
   message(FATAL_ERROR "${SLUICE_HIP_TOOLS}/clang++-22 is missing. Run tools/setup/install hip, or use ./run.")
 endif()
 
-# Paths in ops/cuda, with no suffix. The miss report's kernels wait on the host, which HIP's may not.
+# Paths in ops/cuda, with no suffix. The miss report's kernels wait on the host, which HIP's may not, and the
+# batched GEMV needs NVIDIA's tensor cores for bytes.
 sluice_glob(SLUICE_PORTABLE_KERNELS ${PROJECT_SOURCE_DIR}/src/ops/cuda *.cu)
 list(TRANSFORM SLUICE_PORTABLE_KERNELS REPLACE "^.*/src/ops/cuda/(.+)\\.cu$" "\\1")
-list(FILTER SLUICE_PORTABLE_KERNELS EXCLUDE REGEX "^hopper/|miss_report")
+list(FILTER SLUICE_PORTABLE_KERNELS EXCLUDE REGEX "^hopper/|miss_report|batched_gemv")
 
 # All that a kernel might include, since clang lists no dependencies when it compiles for a GPU alone.
 sluice_glob(kernel_headers ${PROJECT_SOURCE_DIR}/src *.cuh *.h *.inc)

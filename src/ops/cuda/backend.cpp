@@ -98,6 +98,9 @@ class CudaBackend final : public Backend {
     const bool settled = overlap_.begin_experts(args, queued());
     if (args.kind != RowKind::kDecode || !args.shape.decodes_in_integers())
       return grouped_experts(context_, args, settled);
+#ifndef SLUICE_HIP
+    if (suits_batched_expert_gemv(args)) return batched_expert_gemv(context_, args);
+#endif
     const bool has_ggml = is_ggml(args.shape.gate_up.format) || is_ggml(args.shape.down.format);
     (has_ggml ? ggml_expert_gemv : expert_gemv)(context_, args, settled);
   }
@@ -148,6 +151,9 @@ class CudaBackend final : public Backend {
 
   static size_t shared_scratch_bytes(const OpLimits& limits) {
     return std::max({select_blocks_scratch(limits), attention_decode_scratch(limits), grouped_experts_scratch(limits),
+#ifndef SLUICE_HIP
+                     batched_expert_gemv_scratch(limits),
+#endif
                      ggml_expert_gemv_scratch(limits), sample_scratch(limits), attention_prefill_scratch(limits)});
   }
 

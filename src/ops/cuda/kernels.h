@@ -108,6 +108,10 @@ void grouped_experts(const Context& context, const ExpertMlpArgs& args, bool set
 size_t expert_gemv_scratch(const OpLimits& limits);
 void expert_gemv(const Context& context, const ExpertMlpArgs& args, bool settled);
 
+size_t batched_expert_gemv_scratch(const OpLimits& limits);
+bool suits_batched_expert_gemv(const ExpertMlpArgs& args);
+void batched_expert_gemv(const Context& context, ExpertMlpArgs args);
+
 void post_picks(const Context& context, const MissReportArgs& args, bool input_settled);
 void receive_plan(const Context& context, const MissReportArgs& args);
 void promote_miss(const Context& context, const MissReportArgs& args);

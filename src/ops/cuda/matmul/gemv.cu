@@ -1,6 +1,7 @@
-// The linear operation for decode. Weights go straight from memory to registers. On Hopper, prefetching them all to L2
-// or passing them through shared memory makes a step 2 to 9% longer. Loading the inputs into L1 first is slower too,
-// and so is staging them as the experts' GEMV does, or starting on the weights while attention runs.
+// The linear operation for decode. Weights go straight from memory to registers. On Hopper, prefetching them to L2, at
+// once or a few tiles ahead, or passing them through shared memory makes a step 2 to 9% longer. Loading the inputs into
+// L1 first is slower too, and so is staging them as the experts' GEMV does, or starting on the weights while attention
+// runs.
 
 #include "ops/cuda/matmul/gemv_block.cuh"
 

@@ -84,6 +84,8 @@ class BlockWeights {
     }
   }
 
+  SLUICE_DEVICE uint32_t quad(int index) const { return quads_[index]; }
+
  private:
   static constexpr int kBits = code_bits(kFormat);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the experts' two integer GEMVs share.
+// What the experts' integer GEMVs share.
 
 #include "ops/cuda/matmul/weight_tile.cuh"
 
@@ -29,7 +29,7 @@ SLUICE_DEVICE void quantize_inputs(const ExpertMlpArgs& args, int count, bool se
 
 inline LaunchShape quantize_shape(int count) { return {dim3(ceil_div(count, kQuantizeThreads)), kQuantizeThreads}; }
 
-// What a block computes: two strips of one expert, for up to kPicks of its picks.
+// What a block computes: some strips of one expert, for up to kPicks of its picks.
 template <int kPicks>
 struct PickGroup {
   const std::byte* slot;
@@ -49,9 +49,8 @@ struct PickGroup {
 // The picks and slots are at least two kernels old, so this may come before the PDL wait. Weights cannot load until it
 // returns, so its own loads go out together.
 template <int kPicks>
-SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, bool gated) {
+SLUICE_DEVICE PickGroup<kPicks> find_picks(const ExpertMlpArgs& args, int own) {
   constexpr int kAtOnce = 4;
-  const int own = blockIdx.y;
   const int total = kPicks > 1 ? args.rows * args.picks_per_row : 0;
   int experts[kAtOnce];
   const auto load_picks = [&](int first) {
@@ -81,6 +80,14 @@ SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, bool gated
     }
   }
   if (kPicks > 1 && __reduce_add_sync(kWholeWarp, earlier) % kPicks != 0) group.count = 0;
+  return group;
+}
+
+// For a grid with the picks along y, which may also compute a part of a miss.
+template <int kPicks>
+SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, bool gated) {
+  const int expert = __ldcg(args.picks + blockIdx.y);
+  PickGroup<kPicks> group = find_picks<kPicks>(args, blockIdx.y);
   if (group.slot == nullptr && gated && args.divided != nullptr) {
     const std::byte* weights = read_slot(&args.divided->weights, 0);
     const DividedExpert divided{weights, __ldcg(&args.divided->expert), __ldcg(&args.divided->columns)};
