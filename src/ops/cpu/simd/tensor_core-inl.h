@@ -63,6 +63,15 @@ struct alignas(64) StripUnits {
 template <int kPair>
 HWY_INLINE Shorts integer_weights(Words word, Shorts scales) {
   // Twice the E2M1 value, times 2^11.
+  [[maybe_unused]] const auto upper_bytes =
+      hn::Dup128VecFromValues(kI8, 0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL
+  // A lookup of the upper bytes alone needs no shift of its own.
+  if constexpr (kPair >= 2) {
+    const Words moved = hn::ShiftRight<4 * (kPair - 2)>(word);
+    return hn::MulHigh(Shorts{_mm512_maskz_permutexvar_epi8(0xAAAAAAAAAAAAAAAA, moved.raw, upper_bytes.raw)}, scales);
+  }
+#endif
 #if HWY_MAX_BYTES == 64
   alignas(64) static constexpr std::array<int16_t, 32> kTable = [] {
     std::array<int16_t, 32> table{0, 1, 2, 3, 4, 6, 8, 12};
@@ -72,12 +81,19 @@ HWY_INLINE Shorts integer_weights(Words word, Shorts scales) {
   }();
   const Shorts codes{_mm512_permutexvar_epi16(hn::ShiftRight<4 * kPair>(word).raw, hn::Load(kI16, kTable.data()).raw)};
 #else
-  const auto table = hn::Dup128VecFromValues(kI8, 0, 8, 16, 24, 32, 48, 64, 96, 0, -8, -16, -24, -32, -48, -64, -96);
   const Words moved = kPair == 3 ? hn::ShiftRight<4>(word) : hn::ShiftLeft<(8 - 4 * kPair) & 15>(word);
   const Shorts codes =
-      hn::BitCast(kI16, hn::TableLookupBytes(table, hn::BitCast(kI8, moved & hn::Set(kU32, 0x0F000F00))));
+      hn::BitCast(kI16, hn::TableLookupBytes(upper_bytes, hn::BitCast(kI8, moved & hn::Set(kU32, 0x0F000F00))));
 #endif
   return hn::MulHigh(codes, scales);
+}
+
+HWY_INLINE Floats greater_magnitude(Floats magnitude, Floats value) {
+#if HWY_MAX_BYTES == 64
+  return Floats{_mm512_range_ps(magnitude.raw, value.raw, 0b1011)};
+#else
+  return hn::Max(magnitude, hn::Abs(value));
+#endif
 }
 
 // An input row's running sums in integers, and their greatest magnitudes so far.
@@ -156,7 +172,7 @@ HWY_NOINLINE void add_in_integers(const std::byte* tiles, int tile_count, const 
                                                   spare);
             }
             const Floats truncated = hn::ConvertTo(kF32, sum + hn::RearrangeToOddPlusEven(dot, spare));
-            peak = hn::Max(peak, hn::Abs(truncated));
+            peak = greater_magnitude(peak, truncated);
             sum = hn::ConvertInRangeTo(kI32, truncated);
           }
           hn::Store(sum, kI32, &out[row].sums[part * kWidth]);
