@@ -184,7 +184,6 @@ void Engine::prepare(GenerationRequest request) {
   check(request);
   salt_with_adapter(request);
   recent_prompts_.note(request.prompt, request.cache_salt);
-  request.prompt = std::vector(request.prompt.begin(), request.prompt.end() - request.prompt.size() % kBlockTokens);
   Sequence sequence(next_id(), std::move(request), [](const GenerationUpdate&) {});
   const std::lock_guard lock(mutex_);
   preparations_.push_back(std::move(sequence));

@@ -35,6 +35,19 @@ std::span<const TokenId> Sequence::tokens(int first, int count) const {
   return std::span<const TokenId>(request_.prompt).subspan(first, count);
 }
 
+std::optional<Digest> Sequence::key_until(int end) const {
+  const int blocks = end / kBlockTokens;
+  if (blocks == 0 || blocks > std::ssize(keys_) || end > prompt_size_) return std::nullopt;
+  if (end % kBlockTokens == 0) return keys_[blocks - 1];
+  if (wants_picks()) return std::nullopt;
+  return memory::partial_block_key(keys_[blocks - 1], tokens(0, end), media());
+}
+
+bool Sequence::continues(const Sequence& other, int end) const {
+  const std::optional<Digest> key = key_until(end);
+  return key && key == other.key_until(end);
+}
+
 // A row that is run again, after preemption or a late mask, counts once.
 bool Sequence::note_prefilled(int first, int end) {
   if (end <= prefilled_until_) return false;

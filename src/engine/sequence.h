@@ -36,6 +36,10 @@ class Sequence {
 
   // The keys of the blocks that it shares through the prefix cache: none if every prompt token is to be scored.
   std::span<const Digest> keys() const { return keys_; }
+  // The key of its first `end` tokens, if they are in its prompt, fill at least a block and may be cached.
+  std::optional<Digest> key_until(int end) const;
+  // Whether it can use the cached rows of the first `end` tokens of `other`.
+  bool continues(const Sequence& other, int end) const;
   // Notes that these positions were prefilled for it. Returns true the first time that they end the prompt.
   bool note_prefilled(int first, int end);
   // Tells the request of the batch in progress, which has `rows` of its rows, up to position `end`.

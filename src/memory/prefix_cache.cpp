@@ -18,6 +18,29 @@ constexpr uint64_t kCopyBytesPerIteration = 256 * kMiB;
 PagePlace device_place(int page) { return {PagePlace::Tier::kDevice, page}; }
 PagePlace buffer_place(int buffer) { return {PagePlace::Tier::kDiskBuffer, buffer}; }
 
+using MediaStarts = std::multimap<size_t, std::pair<const MediaSegment*, int>>;  // by the block that they are in
+
+MediaStarts find_starts(std::span<const PlacedMedia> media, size_t first, size_t end) {
+  MediaStarts found;
+  for (const auto& [segment, starts] : media) {
+    for (const int start : starts) {
+      if (std::cmp_less(start, first) || std::cmp_greater_equal(start, end)) continue;
+      found.emplace(start / kBlockTokens, std::pair(segment.get(), start));
+    }
+  }
+  return found;
+}
+
+Digest last_block_key(const Digest& before, std::span<const TokenId> prompt, const MediaStarts& starts) {
+  const size_t block = (prompt.size() - 1) / kBlockTokens;
+  Digester digester;
+  digester.value(before).bytes(std::as_bytes(prompt.subspan(block * kBlockTokens)));
+  for (auto [group, end] = starts.equal_range(block); group != end; ++group) {
+    digester.value(group->second.first->digest()).value(group->second.second);
+  }
+  return digester.finish();
+}
+
 }  // namespace
 
 PrefixCache::PrefixCache(KvCache& pages, Options options)
@@ -72,9 +95,34 @@ void PrefixCache::forget_if_unused(Block& block) {
   if (block.tables_ == 0 && block.rows_ == 0) blocks_.erase(Digest(block.key_));
 }
 
-bool PrefixCache::has(const Digest& key) const {
+bool PrefixCache::has(const Digest& key, int rows) const {
   const auto found = blocks_.find(key);
-  return (found != blocks_.end() && found->second.rows_ == kBlockTokens) || (disk_ && disk_->has(key));
+  return (found != blocks_.end() && found->second.rows_ >= rows) || (disk_ && disk_->has(key));
+}
+
+// The map's node is moved, so the block stays at the address that the tables and lists have.
+void PrefixCache::keep_partial(const BlockTable& block_table, int index, int rows, const Digest& key) {
+  if (blocks_.contains(key)) return;
+  Block& block = *block_table.blocks_[index];
+  auto node = blocks_.extract(block.key_);
+  node.key() = block.key_ = key;
+  block.shared_ = true;
+  block.rows_ = rows;
+  blocks_.insert(std::move(node));
+}
+
+bool PrefixCache::continue_partial(const BlockTable& block_table, int index, const Digest& key) {
+  Block& block = *block_table.blocks_[index];
+  const auto found = blocks_.find(key);
+  if (found == blocks_.end() || block.page_ != Block::kNone || block.rows_ > 0 || has(block.key_)) return false;
+  const Block& partial = found->second;
+  (partial.page_ != Block::kNone ? idle_ : idle_on_host_).erase(partial.queued_);
+  block.rows_ = partial.rows_;
+  block.page_ = partial.page_;
+  block.host_page_ = partial.host_page_;
+  if (block.page_ != Block::kNone) by_page_[block.page_] = &block;
+  blocks_.erase(found);
+  return true;
 }
 
 bool PrefixCache::fits(const BlockTable& block_table, std::span<const BlockTable* const> leaving) {
@@ -337,21 +385,17 @@ void PrefixCache::claim_pages() {
 
 std::vector<Digest> block_keys(std::span<const TokenId> prompt, std::string_view salt,
                                std::span<const PlacedMedia> media) {
-  std::multimap<size_t, std::pair<const MediaSegment*, int>> groups;  // by the block that they start in
-  for (const auto& [segment, starts] : media) {
-    for (const int start : starts) groups.emplace(start / kBlockTokens, std::pair(segment.get(), start));
-  }
+  const MediaStarts starts = find_starts(media, 0, prompt.size());
   std::vector<Digest> keys(prompt.size() / kBlockTokens);
   Digest before = Digester().text(salt).finish();
   for (size_t block = 0; block < keys.size(); ++block) {
-    Digester digester;
-    digester.value(before).bytes(std::as_bytes(prompt.subspan(block * kBlockTokens, kBlockTokens)));
-    for (auto [group, end] = groups.equal_range(block); group != end; ++group) {
-      digester.value(group->second.first->digest()).value(group->second.second);
-    }
-    before = keys[block] = digester.finish();
+    before = keys[block] = last_block_key(before, prompt.first((block + 1) * kBlockTokens), starts);
   }
   return keys;
+}
+
+Digest partial_block_key(const Digest& before, std::span<const TokenId> prompt, std::span<const PlacedMedia> media) {
+  return last_block_key(before, prompt, find_starts(media, prompt.size() / kBlockTokens * kBlockTokens, prompt.size()));
 }
 
 }  // namespace sluice::memory

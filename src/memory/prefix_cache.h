@@ -6,7 +6,8 @@
 // blocks. A block that lies wholly in the prompt is found by its key, and belongs to every sequence with that prefix
 // from the moment that they arrive: whichever gets there first computes it, and the others skip the rows that it has.
 // The blocks after those are private. Unlike in vLLM, a reply's blocks are never shared, because decode kernels give
-// other bits than prefill would.
+// other bits than prefill would. The prompt's own rows of the first private block are kept when the sequence ends, as a
+// partial block. The one sequence that continues that prompt takes over its page.
 //
 // A running sequence holds its block table, which keeps the blocks on the device. All others are idle. When the device
 // needs room, the block that has been idle longest moves to the host, or else is dropped; a dropped block simply has no
@@ -100,8 +101,12 @@ class PrefixCache {
   // The block table of a sequence of `tokens` tokens, whose leading blocks have these keys. It must be closed.
   BlockTable open(std::span<const Digest> keys, int tokens);
   void close(BlockTable& block_table);
-  // Whether some tier has all of this block.
-  bool has(const Digest& key) const;
+  // Whether some tier has that many rows of this block.
+  bool has(const Digest& key, int rows = kBlockTokens) const;
+  // Just before a held table is closed: keeps the first `rows` rows of a private block, as a partial one.
+  void keep_partial(const BlockTable& block_table, int index, int rows, const Digest& key);
+  // Just after a table is held: gives a block that is nowhere yet the rows of a partial one, if that is cached.
+  bool continue_partial(const BlockTable& block_table, int index, const Digest& key);
 
   // Whether there would be pages to hold `block_table`, if the held tables `leaving` were released.
   bool fits(const BlockTable& block_table, std::span<const BlockTable* const> leaving = {});
@@ -186,5 +191,7 @@ class PrefixCache {
 // any media that starts in it and, through the key before it, everything earlier.
 std::vector<Digest> block_keys(std::span<const TokenId> prompt, std::string_view salt,
                                std::span<const PlacedMedia> media = {});
+// The key of the partial block that ends `prompt`. `before` is that of the whole block before it.
+Digest partial_block_key(const Digest& before, std::span<const TokenId> prompt, std::span<const PlacedMedia> media);
 
 }  // namespace sluice::memory

@@ -76,8 +76,8 @@ TEST_F(EngineTest, PromptsOneTokenEitherSideOfTheWindow) {
     return submit(*engine, {.prompt = model::random_tokens(tokens, 1), .max_tokens = max_tokens}).get();
   };
   EXPECT_EQ(send(kWindow - 1, 9).tokens.size(), 1);
-  EXPECT_EQ(send(kWindow, 0).cached_tokens, 2 * kBlockTokens);
-  EXPECT_EQ(send(kWindow, 0).cached_tokens, kWindow - 1);
+  EXPECT_EQ(send(kWindow, 0).cached_tokens, kWindow - 1) << "it continues the first";
+  EXPECT_EQ(send(kWindow, 0).cached_tokens, kWindow - 1) << "its last token is always computed";
   EXPECT_TRUE(fails_with([&] { send(kWindow, 1); }, {"384 tokens"}));
   EXPECT_TRUE(fails_with([&] { send(kWindow + 1, 0); }, {"385 tokens"}));
 }

@@ -76,6 +76,23 @@ TEST_P(Media, TwoImagesOfOneSizeShareOnlyThePagesBeforeThem) {
   EXPECT_EQ(alone(blind).cached_tokens, 128);
 }
 
+TEST_P(Media, APartialBlockIsContinuedOnlyWithTheSameImage) {
+  SLOW_UNDER_SANITIZERS();
+  const auto seeing = [this](uint64_t image, int tokens) {
+    GenerationRequest whole = with(request(200, 4, 1), noise(4, 6, image), 140);
+    whole.prompt = std::vector(whole.prompt.begin(), whole.prompt.begin() + tokens);
+    return whole;
+  };
+  start_seeing(512);
+  const Transcript expected = alone(seeing(1, 200));
+  start_seeing(512);
+  alone(seeing(1, 180));
+  EXPECT_EQ(alone(seeing(2, 200)).cached_tokens, 128);
+  const Transcript continued = alone(seeing(1, 200));
+  EXPECT_EQ(continued, expected);
+  EXPECT_EQ(continued.cached_tokens, 180);
+}
+
 TEST_P(Media, IsEncodedAgainOnlyIfNeitherCacheHasIt) {
   SLOW_UNDER_SANITIZERS();
   const auto image = noise(5, 8, 1);

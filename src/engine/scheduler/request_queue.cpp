@@ -13,6 +13,25 @@ void move_in_order(std::list<Sequence>& to, std::list<Sequence>& from, std::list
   to.splice(std::find_if(to.rbegin(), to.rend(), precedes).base(), from, sequence);
 }
 
+// Rows after the prompt's were computed by decode, and are not kept.
+void keep_partial_block(memory::PrefixCache& cache, const Sequence& sequence) {
+  const int index = sequence.prompt_size() / kBlockTokens;
+  if (index == sequence.block_table.size()) return;
+  const int rows = std::min(sequence.prompt_size() % kBlockTokens, sequence.block_table[index].rows());
+  const std::optional<Digest> key = sequence.key_until(index * kBlockTokens + rows);
+  if (rows > 0 && key) cache.keep_partial(sequence.block_table, index, rows, *key);
+}
+
+// Takes the longest partial block that the prompt goes beyond. A prompt that is only repeated leaves it for the next
+// turn.
+void continue_partial_block(memory::PrefixCache& cache, const Sequence& sequence) {
+  const int first = sequence.next_missing(0, [](const memory::Block& block) { return block.rows(); });
+  for (int end = std::min(round_up(first + 1, kBlockTokens), sequence.prompt_size()) - 1; end > first; --end) {
+    const std::optional<Digest> key = sequence.key_until(end);
+    if (!key || cache.continue_partial(sequence.block_table, first / kBlockTokens, *key)) return;
+  }
+}
+
 }  // namespace
 
 RequestQueue::RequestQueue(memory::PrefixCache& cache, int slots, std::function<void()> abandon_prefill,
@@ -73,7 +92,9 @@ void RequestQueue::retire() {
 
 Sequence RequestQueue::remove(Position sequence) {
   if (!sequence->is_preparation) leaving_(*sequence);
+  keep_partial_block(cache_, *sequence);
   cache_.close(sequence->block_table);
+  std::erase_if(preparations_, [&](const Sequence& past) { return sequence->continues(past, past.prompt_size()); });
   free_slots_.push_back(sequence->slot);
   Sequence removed = std::move(*sequence);
   running_.erase(sequence);
@@ -92,10 +113,9 @@ void RequestQueue::make_room() {
 }
 
 std::optional<int> RequestQueue::tokens_added_to(const Sequence& preparation, int tokens) const {
-  const size_t block = (tokens - 1) / kBlockTokens;
   std::optional<int> most;
   for (const Sequence& sequence : waiting_) {
-    if (sequence.keys().size() <= block || sequence.keys()[block] != preparation.keys()[block]) return std::nullopt;
+    if (!sequence.continues(preparation, tokens)) return std::nullopt;
     most = std::max(most.value_or(0), sequence.prompt_size() - tokens);
   }
   return most;
@@ -122,7 +142,9 @@ void RequestQueue::begin_preparation() {
   while (running_.empty() && !preparations_.empty()) {
     Sequence sequence = std::move(preparations_.front());
     preparations_.pop_front();
-    if (!cache_.has(sequence.keys().back())) start(enter(std::move(sequence), true));
+    const int end = sequence.prompt_size();
+    if (!cache_.has(sequence.key_until(end).value(), (end - 1) % kBlockTokens + 1))
+      start(enter(std::move(sequence), true));
   }
 }
 
@@ -131,6 +153,7 @@ void RequestQueue::start(Position sequence) {
   free_slots_.pop_back();
   sequence->computed = 0;
   cache_.hold(sequence->block_table, sequence->slot);
+  continue_partial_block(cache_, *sequence);
   move_in_order(running_, waiting_, sequence);
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <list>
 #include <vector>
@@ -57,7 +56,7 @@ class RequestQueue {
   std::function<void(const Sequence&)> leaving_;
   std::list<Sequence> running_;
   std::list<Sequence> waiting_;  // in queue order
-  std::deque<Sequence> preparations_;
+  std::list<Sequence> preparations_;
   std::vector<int> free_slots_;
   bool changed_ = false;  // since admit() last looked, which takes time in proportion to the prompts' lengths
   int64_t preemptions_ = 0;

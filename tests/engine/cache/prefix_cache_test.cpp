@@ -111,6 +111,44 @@ TEST_P(Caching, OnlyWholeBlocksOfTheSamePrefixAndSaltAreShared) {
   EXPECT_EQ(scheduler_->stats().prefix_cache_queries, 5 * 512 + 2 * 400 + 384);
 }
 
+// Each turn's reply is decoded into the page that the next turn's prefill goes on with.
+TEST_P(Caching, ATurnContinuesTheLastPromptsPartialBlockWhereverThatIs) {
+  SLOW_UNDER_SANITIZERS();
+  const GenerationRequest last = request(450, 20, 1);
+  const std::vector turns = {branch(last, 140, 140, 2), branch(last, 150, 150, 3), branch(last, 383, 383, 4), last};
+  const GenerationRequest astray = branch(last, 149, 200, 5);
+  const GenerationRequest evicting = request(600, 2, 6);
+  const std::vector<Transcript> expected = fresh({turns[0], turns[1], turns[2], last, astray, evicting});
+  const model::ModelLimits usual{.prefill_rows = 300, .sequences = 2, .window = 640, .pages = 5, .host_pages = 16};
+  model::ModelLimits low = usual;
+  low.seldom_read_on_host = true;
+  low.low_vram = {.cached_blocks = 5};
+  for (const model::ModelLimits& limits : {usual, low}) {
+    start(limits);
+    EXPECT_TRUE(gives(turns[0], expected[0], 0));
+    EXPECT_TRUE(gives(turns[1], expected[1], 140));
+    EXPECT_TRUE(gives(astray, expected[4], 128));
+    GenerationRequest salted = turns[2];
+    salted.cache_salt = "other";
+    EXPECT_TRUE(gives(salted, expected[2], 0));
+    EXPECT_TRUE(gives(turns[2], expected[2], 150));
+    EXPECT_TRUE(gives(evicting, expected[5], 0));
+    const int64_t returned = moves().moved_from_host;
+    EXPECT_TRUE(gives(last, expected[3], 383));
+    EXPECT_EQ(moves().moved_from_host - returned, 3);
+  }
+}
+
+TEST_P(Caching, APreparationIsDroppedOnceItsConversationHasGoneOn) {
+  const GenerationRequest next = request(300, 4, 1);
+  start(640, 2, 10);
+  add(next);
+  scheduler_->run_iteration();
+  prepare({next.prompt.begin(), next.prompt.begin() + 200});
+  drain();
+  EXPECT_EQ(counters().prefill_rows, 300);
+}
+
 // The indexer has a choice from position 384 on, so index keys that were left behind would show.
 TEST_P(Caching, PagesAreTheSameWithKeysAndValuesOnTheHost) {
   SLOW_UNDER_SANITIZERS();
@@ -148,11 +186,11 @@ TEST_P(Caching, AReplyIsCachedOnlyOnceItHasBeenPreparedAndThatYields) {
   const std::vector<Transcript> expected = fresh({second, other});
   start(640, 2, 10);
   alone(first);
-  EXPECT_TRUE(gives(second, expected[0], 128));
+  EXPECT_TRUE(gives(second, expected[0], 250));
 
   start(640, 2, 10);
   alone(first);
-  prepare({second.prompt.begin(), second.prompt.begin() + 384});
+  prepare(history);
   scheduler_->run_iteration();
   EXPECT_EQ(scheduler_->stats().running, 0);
   const Transcript& arrival = add(other);
@@ -161,11 +199,11 @@ TEST_P(Caching, AReplyIsCachedOnlyOnceItHasBeenPreparedAndThatYields) {
   EXPECT_EQ(counters().abandoned_prefills, 1);
   EXPECT_EQ(counters().prefill_rows, 250 + 20);
   drain();
-  EXPECT_TRUE(gives(second, expected[0], 384));
+  EXPECT_TRUE(gives(second, expected[0], 390));
   EXPECT_EQ(preemptions(), 0);
 
   const int64_t batches = counters().prefill_batches;
-  prepare({second.prompt.begin(), second.prompt.begin() + 384});
+  prepare(second.prompt.copy());
   drain();
   EXPECT_EQ(counters().prefill_batches, batches);
 }
@@ -181,7 +219,7 @@ TEST_P(Caching, ARequestThatNeedsAPreparationLetsItFinishIfThatIsQuicker) {
     bool finishes;
   };
   for (const Case& one :
-       {Case{false, 128, 1, true}, {true, 384, 1, true}, {true, 256, 1, false}, {true, 256, 2, true}}) {
+       {Case{false, 128, 1, true}, {true, 390, 1, true}, {true, 256, 1, false}, {true, 256, 2, true}}) {
     SCOPED_TRACE(testing::Message() << one.offloaded << " " << one.prepared << " " << one.layers_run);
     model::ModelLimits limits{.prefill_rows = 640, .sequences = 2, .window = 640, .pages = 10};
     if (one.offloaded) limits.tiers = {.device_slots = 8, .fewest_device_slots = 8, .host_slots = 16};
@@ -304,8 +342,8 @@ TEST_P(Caching, IdlePagesAreLimitedAndPackedAtTheBottom) {
   drain();
   EXPECT_EQ(model_->cache().pages_spanned(), 3);
   EXPECT_GT(moves().compacted, 0);
-  EXPECT_EQ(moves().moved_to_host, 6);
-  EXPECT_EQ(moves().dropped, 2);
+  EXPECT_EQ(moves().moved_to_host, 4 + 5 + 3 - 3);
+  EXPECT_EQ(moves().dropped, moves().moved_to_host - 4);
   for (const size_t index : {2, 1, 0}) EXPECT_TRUE(alone(requests[index]) == expected[index]) << index;
   EXPECT_GT(moves().moved_from_host, 0);
 }
@@ -437,14 +475,14 @@ TEST_P(StalePages, SanitizeTheyGiveTheirRoomToExpertsAndComeBackWithTheSameBits)
   start_offloaded(1, 640);
   EXPECT_TRUE(gives(requests[0], expected[0], 0));
   EXPECT_TRUE(gives(requests[1], expected[1], 0));
-  EXPECT_EQ(model_->cache().pages_spanned(), 4) << "eight steps are too few";
+  EXPECT_EQ(model_->cache().pages_spanned(), 5) << "eight steps are too few";
   EXPECT_TRUE(gives(requests[2], expected[2], 0));
   EXPECT_EQ(model_->cache().pages_spanned(), 0);
-  EXPECT_EQ(model_->borrowed_pages()->pages_taken(), 4);
+  EXPECT_EQ(model_->borrowed_pages()->pages_taken(), 5);
 
   EXPECT_TRUE(gives(requests[0], expected[0], 512));
   EXPECT_EQ(moves().moved_from_host, 4);
-  EXPECT_EQ(model_->borrowed_pages()->pages_taken(), 0);
+  EXPECT_EQ(model_->borrowed_pages()->pages_taken(), 1) << "the partial page waits for a turn that continues it";
   EXPECT_EQ(moves().dropped, 0);
   EXPECT_EQ(model_->expert_counters().disk_reads, 0);
 }

@@ -61,18 +61,19 @@ TEST_P(Scheduling, APromptsProgressGrowsWithEachLayerFromWhatWasCached) {
 
   std::vector<int> processed;
   longer.on_prefill = [&](PrefillProgress progress) {
-    EXPECT_EQ(progress.cached, 256);
+    EXPECT_EQ(progress.cached, 300);
     if (processed.empty() || progress.processed != processed.back()) processed.push_back(progress.processed);
   };
-  EXPECT_EQ(alone(longer).cached_tokens, 256);
+  EXPECT_EQ(alone(longer).cached_tokens, 300);
   EXPECT_TRUE(std::ranges::is_sorted(processed));
   EXPECT_EQ(std::tuple(processed.front(), processed.back(), std::ssize(processed)),
-            std::tuple(256, 600, 1 + counters().prefill_layers - layers_before));
+            std::tuple(300, 600, 1 + counters().prefill_layers - layers_before));
 
-  // Batches of 200 and 144 rows, and two steps.
+  // Batches of 200 and 100 rows, and two steps.
   const EngineStats after = scheduler_->stats();
-  EXPECT_EQ(after.batch_rows - before.batch_rows, 346);
-  EXPECT_EQ(after.batches_by_rows[8] - before.batches_by_rows[8], 2);
+  EXPECT_EQ(after.batch_rows - before.batch_rows, 302);
+  EXPECT_EQ(after.batches_by_rows[8] - before.batches_by_rows[8], 1);
+  EXPECT_EQ(after.batches_by_rows[7] - before.batches_by_rows[7], 1);
   EXPECT_EQ(after.batches_by_rows[0] - before.batches_by_rows[0], 2);
 }
 
