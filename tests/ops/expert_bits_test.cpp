@@ -118,6 +118,7 @@ void make_sums_cancel(StoredMatrix& stored) {
   }
 }
 
+// CUDA has other kernels for one row, for two to seven, and for more.
 class ExpertBits : public BackendTest {
  protected:
   static void check(ExpertProblem& problem, std::initializer_list<int> row_counts) {
@@ -143,20 +144,20 @@ TEST_P(ExpertBits, WidthsThatFillTheAccumulatorsUnevenly) {
 }
 
 TEST_P(ExpertBits, OrderOfTheFirstSums) {
-  ExpertProblem problem(backend(), 5, {});
+  ExpertProblem problem(backend(), 8, {});
   for (auto& expert : problem.experts) make_sums_cancel(expert.gate_up.stored);
   problem.upload_experts();
   for (int row = 0; row < problem.rows(); ++row) {
     for (int i = 0; i < problem.input.width; ++i) problem.input[row][i] = problem.input[row][i % kDistinctWeightRows];
   }
-  check(problem, {1, 5});
+  check(problem, {1, 5, 8});
 }
 
 TEST_P(ExpertBits, OrderOfTheSecondSums) {
-  ExpertProblem problem(backend(), 5, {});
+  ExpertProblem problem(backend(), 8, {});
   for (auto& expert : problem.experts) make_sums_cancel(expert.down.stored);
   problem.upload_experts();
-  check(problem, {1, 5});
+  check(problem, {1, 5, 8});
 }
 
 TEST_P(ExpertBits, EveryScaleAndExtremeInputs) {
@@ -179,27 +180,31 @@ TEST_P(ExpertBits, EveryScaleAndExtremeInputs) {
       value = to_bf16(extremes[row % extremes.size()]);
     }
   }
-  check(problem, {24});
+  check(problem, {7, 24});
 }
 
 TEST_P(ExpertBits, OneValueThatIsNotFiniteMakesItsRowNan) {
-  ExpertProblem problem(backend(), 3, {.hidden_width = 256, .inner_width = 128, .experts = 6});
-  problem.input[0][5] = to_bf16(INFINITY);
-  problem.input[1][255] = to_bf16(-INFINITY);
-  problem.input[2][100] = to_bf16(NAN);
-  const Table<float> got = problem.run(problem.all_rows());
-  EXPECT_TRUE(same_bits(got, Table<float>(got.rows, got.width, to_float(to_bf16(NAN)))));
+  for (const int rows : {3, 9}) {
+    ExpertProblem problem(backend(), rows, {.hidden_width = 256, .inner_width = 128, .experts = 6});
+    for (int row = 0; row < rows; row += 3) {
+      problem.input[row][5] = to_bf16(INFINITY);
+      problem.input[row + 1][255] = to_bf16(-INFINITY);
+      problem.input[row + 2][100] = to_bf16(NAN);
+    }
+    const Table<float> got = problem.run(problem.all_rows());
+    EXPECT_TRUE(same_bits(got, Table<float>(got.rows, got.width, to_float(to_bf16(NAN))))) << rows << " rows";
+  }
 }
 
 // Many GPUs flush subnormal floats, and an output scale is the one step that can make them.
 TEST_P(ExpertBits, OutputsThatAreSubnormal) {
-  ExpertProblem problem(backend(), 3, {.hidden_width = 256, .inner_width = 128, .experts = 6});
+  ExpertProblem problem(backend(), 8, {.hidden_width = 256, .inner_width = 128, .experts = 6});
   for (auto& expert : problem.experts) expert.down.stored.output_scale = 0x1.7p-126F;
   problem.upload_experts();
   for (Bf16& value : problem.input.values) value = to_bf16(to_float(value) * 0x1p-12F);
   const std::vector<float> outputs = written_arithmetic(problem).values;
   EXPECT_GT(std::ranges::count(outputs, FP_SUBNORMAL, [](float value) { return std::fpclassify(value); }), 100);
-  check(problem, {1, 3});
+  check(problem, {1, 3, 8});
 }
 
 TEST_P(ExpertBits, EachOfGgmlsTypesInEachMatrixAndBesideNvfp4) {

@@ -129,7 +129,7 @@ TEST_P(Experts, ModelShapeOfTheConversions) {
 TEST_P(Experts, PicksOfANullSlotAreLeftAlone) {
   SLOW_UNDER_SANITIZERS();
   for (const auto& [gated, down] :
-       {std::pair{kAffine3, kAffine3}, {kTrellis, kTrellis}, {kIq1S, kQ2K}, {kIq1S, kNvfp4}}) {
+       {std::pair{kAffine3, kAffine3}, {kTrellis, kTrellis}, {kIq1S, kQ2K}, {kIq1S, kNvfp4}, {kNvfp4, kNvfp4}}) {
     const int width = is_ggml(gated) ? 256 : 128;
     ExpertProblem problem(backend(), 11, {gated, down, width, width, 5, 2});
     const Table<float> whole = problem.run(problem.all_rows(kind()));

@@ -46,7 +46,7 @@ def test_json_gives_each_run_and_their_median(sluice):
     assert (decode["streams"], decode["miss_rate"]) == (2, 0)
     assert decode["share_of_limit"] > 0
     assert prefill["computed_tokens"] == 300, "no run may find another's prompt cached"
-    assert turn["computed_tokens"] == 11, "all but the cached block"
+    assert turn["computed_tokens"] == 9, "the new tokens alone"
     for result in report["results"]:
         assert len(result["runs"]) == 4
         assert result["tokens_per_second"] == statistics.median(result["runs"]) > 0
@@ -70,7 +70,7 @@ def test_conversations_compute_only_what_each_turn_adds(sluice, light_model):
     assert run.returncode == 0, run.stderr
     one, three = json.loads(run.stdout)["results"]
     assert (one["streams"], three["streams"]) == (1, 3)
-    assert one["computed_tokens"] == 2 * (128 + 120), "the last turn's block, and the new tokens"
+    assert one["computed_tokens"] == 2 * (8 + 120), "the last reply, and the new tokens"
     for result in one, three:
         assert min(result["turns_per_minute"], result["first_token_seconds"], result["reply_tokens_per_second"]) > 0
 
