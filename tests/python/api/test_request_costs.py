@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ import pytest
 from chat_client import CHAT, USER
 from media_client import asking, image_part, plain_png, video_part
 from scripted import END
+from watching import wait_until
 
 PAGE = 128
 MIB = 1 << 20
@@ -33,13 +33,6 @@ def send(server, path, body, key=None):
     except urllib.error.HTTPError as error:
         with error:
             return error.code, json.load(error)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_keys_share_no_pages_before_or_after_a_restart(serve, light_model, tmp_path):

@@ -12,7 +12,8 @@ import pytest
 
 from conftest import Server
 from short_memory import offloading_flags
-from test_prefix_cache import FAILURES, FROM_DISK, PAGE, TO_DISK, complete, wait_until
+from test_prefix_cache import FAILURES, FROM_DISK, PAGE, TO_DISK, complete
+from watching import wait_until
 
 READING = "reading weights that it has not seen"
 

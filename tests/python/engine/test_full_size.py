@@ -13,9 +13,10 @@ import anthropic
 import openai
 import pytest
 
-from admin import admin_flags, ask, wait_until
+from admin import admin_flags, ask
 from short_memory import OFFLOADED_MODEL, offloading_flags
 from text_probe import unpack_real_tokenizer
+from watching import wait_until
 
 SLICE = ["--layers", 14, "--hidden", 6144, "--kv-heads", 4, "--experts", 128, "--expert-width", 3072]
 KEYS = ["first-secret", "second-secret"]

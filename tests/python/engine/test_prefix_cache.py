@@ -6,7 +6,6 @@ import re
 import resource
 import shutil
 import signal
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +14,7 @@ import pytest
 
 from conftest import ServerExitedError
 from short_memory import TOO_FEW_MIB, needed_mib
+from watching import wait_until
 
 PAGE = 128
 SMALL = ["--max-model-len", 2560, "--max-num-seqs", 4]
@@ -51,13 +51,6 @@ def complete(server, size=2200, seed=0, **fields):
     body = {"prompt": prompt(size, seed), "max_tokens": 8, "seed": 5, "logprobs": 2, "ignore_eos": True, **fields}
     answer = server.post("/v1/completions", body)
     return answer["choices"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

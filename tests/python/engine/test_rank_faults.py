@@ -13,7 +13,8 @@ import pytest
 
 from ranks import RankedServer, is_running, layout, under_mpirun
 from test_against_transformers import edit_tensors
-from test_prefix_cache import complete, wait_until
+from test_prefix_cache import complete
+from watching import wait_until
 
 
 @pytest.fixture(scope="module")

@@ -14,11 +14,12 @@ import pytest
 import torch
 from transformers import GraniteMoeConfig, GraniteMoeModel
 
-from admin import admin_flags, ask, wait_until
+from admin import admin_flags, ask
 from routing.record import router_scores
 from routing.trace_file import write_conversation, write_header
 from routing.workloads import WORKLOADS
 from short_memory import LAYER_EXPERTS, OFFLOADED_MODEL, offloading_flags
+from watching import wait_until
 
 PREFILL, DECODE = 0, 1
 LAYERS, EXPERTS, PICKS = 4, LAYER_EXPERTS, 4  # of OFFLOADED_MODEL, without its dense layer

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 
-from admin import KEY, ask, call, wait_until
+from admin import KEY, ask, call
 from conftest import ROOT
 from ranks import layout
 from reference.model import load_model
+from watching import wait_until
 
 POCKET = ROOT / "models/pocket"
 GENERATE = "/inference/v1/generate"

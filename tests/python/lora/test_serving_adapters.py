@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from admin import KEY, admin_flags, ask, call, load, save_adapter, value_adapter, wait_until
+from admin import KEY, admin_flags, ask, call, load, save_adapter, value_adapter
 from conftest import ServerExitedError
 from fake_hub import REPOSITORY, FakeHub
 from short_memory import OFFLOADED_MODEL, offloading_flags
+from watching import wait_until
 
 PROMPT = random.Random(1).choices(range(500), k=300)
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"

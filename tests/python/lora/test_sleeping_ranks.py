@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from admin import admin_flags, ask, call, load, save_adapter, value_adapter, wait_until
+from admin import admin_flags, ask, call, load, save_adapter, value_adapter
 from conftest import ROOT, ServerExitedError
 from ranks import RankedServer, is_running, layout, under_mpirun
+from watching import wait_until
 
 POCKET = ROOT / "models/pocket"
 FLAGS = ["--language-model-only", "--max-model-len", 1024, "--max-loras", 2]

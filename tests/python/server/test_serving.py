@@ -6,12 +6,12 @@ import http.client
 import json
 import signal
 import subprocess
-import time
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from chat_client import CHAT, USER
+from watching import wait_until
 
 SMALL = ["synthetic:tiny", "--device", "cpu", "--max-model-len", 256]
 COMPLETE = "/v1/completions"
@@ -34,13 +34,6 @@ def opens(server, key):
     spellings = [{"Authorization": f"Bearer {key}"}, {"x-api-key": key}]
     (status,) = {ask(server, "/v1/models", **headers)[0] for headers in spellings}
     return {200: True, 401: False}[status]
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def metrics_of(server):

@@ -62,7 +62,7 @@ def soak(sluice, server, seconds, seed):
     check = traffic.result()["soak"]
     assert check["result"] == "pass", check["detail"]
     assert re.search(r"on 4 routes, [1-9]\d* of them bad and [1-9]\d* abandoned", check["detail"])
-    wait_until(lambda: not any(map(server.metric, GAUGES)), "requests or their pages stay in the engine")
+    wait_until(lambda: not any(map(server.metric, GAUGES)), "requests or their pages stay in the engine", 30)
     return check["detail"]
 
 
@@ -94,7 +94,7 @@ def test_a_soak_leaves_the_server_as_it_was(sluice, serve, synth, device):
         open_at_first = descriptors(server)
         is_steady = soak_until_steady(sluice, server, device)
         assert server.post(CHAT, seeded)["choices"] == first
-        wait_until(lambda: descriptors(server) <= open_at_first, "descriptors stay open")
+        wait_until(lambda: descriptors(server) <= open_at_first, "descriptors stay open", 30)
         assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
         assert server.metric("sluice:expert_misses_total") > 0
     assert server.process.returncode == 0

@@ -1,7 +1,6 @@
 """A server with the admin routes, and small adapters that need no trainer to write."""
 
 import json
-import time
 import urllib.error
 import urllib.request
 
@@ -39,13 +38,6 @@ def load(server, name, path, **fields):
     return ask(
         server, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path), "load_inplace": True} | fields
     )
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def value_adapter(model, seed, rank=4):

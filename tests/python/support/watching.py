@@ -50,8 +50,8 @@ def running(*command, **options):
             process.terminate()
 
 
-def wait_until(condition, complaint):
-    deadline = time.monotonic() + 30
+def wait_until(condition, complaint="the condition never held", seconds=120):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, complaint
         time.sleep(0.01)
