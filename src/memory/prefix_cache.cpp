@@ -14,6 +14,8 @@ namespace {
 
 // What one call of run_transfers() may copy: about 10 ms over PCIe 4.
 constexpr uint64_t kCopyBytesPerIteration = 256 * kMiB;
+// Most prompts are never continued, and many short ones must not push out the pages of a long conversation.
+constexpr size_t kMostPartialBlocks = 64;
 
 PagePlace device_place(int page) { return {PagePlace::Tier::kDevice, page}; }
 PagePlace buffer_place(int buffer) { return {PagePlace::Tier::kDiskBuffer, buffer}; }
@@ -103,6 +105,11 @@ bool PrefixCache::has(const Digest& key, int rows) const {
 // The map's node is moved, so the block stays at the address that the tables and lists have.
 void PrefixCache::keep_partial(const BlockTable& block_table, int index, int rows, const Digest& key) {
   if (blocks_.contains(key)) return;
+  if (partial_keys_.size() == kMostPartialBlocks) {
+    if (const auto oldest = blocks_.find(partial_keys_.front()); oldest != blocks_.end()) drop(oldest->second);
+    partial_keys_.pop_front();
+  }
+  partial_keys_.push_back(key);
   Block& block = *block_table.blocks_[index];
   auto node = blocks_.extract(block.key_);
   node.key() = block.key_ = key;

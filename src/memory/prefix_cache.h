@@ -179,6 +179,7 @@ class PrefixCache {
   std::list<Block*> idle_;
   std::list<Block*> idle_on_host_;
   std::deque<Digest> unsaved_;
+  std::deque<Digest> partial_keys_;  // the latest that were kept, oldest first
   int held_ = 0;
   uint64_t private_blocks_ = 0;
   int64_t decode_rows_ = 0;

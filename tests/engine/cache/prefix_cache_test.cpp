@@ -139,6 +139,21 @@ TEST_P(Caching, ATurnContinuesTheLastPromptsPartialBlockWhereverThatIs) {
   }
 }
 
+TEST_P(Caching, ManyShortPromptsDoNotPushOutAConversation) {
+  SLOW_UNDER_SANITIZERS();
+  const GenerationRequest conversation = request(256, 1, 1);
+  const GenerationRequest preamble = request(kBlockTokens, 1, 2);
+  const auto question = [&](int tokens, int seed) {
+    return branch(preamble, kBlockTokens, kBlockTokens + tokens, seed);
+  };
+  start(640, 2, 2 + 1 + 64 + 1);
+  alone(conversation);
+  for (int seed = 100; seed < 170; ++seed) alone(question(3, seed));
+  EXPECT_EQ(alone(conversation).cached_tokens, 255);
+  EXPECT_EQ(alone(branch(question(3, 169), kBlockTokens + 3, 140, 3)).cached_tokens, kBlockTokens + 3);
+  EXPECT_EQ(alone(branch(question(3, 100), kBlockTokens + 3, 140, 3)).cached_tokens, kBlockTokens);
+}
+
 TEST_P(Caching, APreparationIsDroppedOnceItsConversationHasGoneOn) {
   const GenerationRequest next = request(300, 4, 1);
   start(640, 2, 10);
