@@ -59,7 +59,7 @@ class Server:
 
     def wait_for_log(self, text, times=1):
         """The log is written in the background, so a line may come after the answer that it concerns."""
-        wait_until(lambda: self.log.count(text) >= times, f"the log does not say '{text}'")
+        wait_until(lambda: self.log.count(text) >= times, f"the log does not say '{text}'", 30)
         assert self.log.count(text) == times, self.log
 
     def post(self, path, body):

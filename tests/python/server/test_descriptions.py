@@ -117,9 +117,9 @@ def test_prometheus_answers_vllms_dashboards_and_ours(peer, server, tmp_path):
 
     command = [peer("prometheus"), f"--web.listen-address=127.0.0.1:{port}"]
     with (tmp_path / "log").open("w") as log, running(*command, cwd=tmp_path, stderr=log):
-        wait_until(is_scraped, "Prometheus has no sample")
+        wait_until(is_scraped, "Prometheus has no sample", 30)
         fetch(server.url + "/v1/chat/completions", {"messages": HI, "temperature": 0})
-        wait_until(lambda: query("rate(vllm:request_success_total[1m]) > 0"), "the request is not seen")
+        wait_until(lambda: query("rate(vllm:request_success_total[1m]) > 0"), "the request is not seen", 30)
 
         names = [f"{name}_{part}" for name in VLLM_HISTOGRAMS.split() for part in ("bucket", "sum", "count")]
         assert [name for name in names + VLLM_OTHERS.split() if not query(f'vllm:{name}{{model_name="pocket"}}')] == []

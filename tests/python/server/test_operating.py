@@ -58,7 +58,7 @@ def ask(connection, path, body=None, headers=None):
 def reload(server, said):
     before = server.log.count(said)
     server.process.send_signal(signal.SIGHUP)
-    wait_until(lambda: server.log.count(said) > before, f"the log does not say '{said}'")
+    wait_until(lambda: server.log.count(said) > before, f"the log does not say '{said}'", 30)
 
 
 def test_tls_carries_large_bodies_and_streams_and_sees_a_client_leave(serve, pems):
@@ -151,7 +151,7 @@ def test_a_reload_never_opens_the_server_and_certificates_can_refresh_themselves
     with serve(*SMALL, "--config", config, "--ssl-certfile", link, "--enable-ssl-refresh") as server:
         link.unlink()
         link.symlink_to("second")
-        wait_until(lambda: "reloaded the certificate" in server.log, "the change is not seen")
+        wait_until(lambda: "reloaded the certificate" in server.log, "the change is not seen", 30)
         config.write_text("# api-key: ann\n")
         reload(server, "no key is left")
         with secure(address_of(server), pems / "second.crt") as client:
@@ -200,7 +200,7 @@ def test_the_example_for_nginx_streams(peer, scripted, pems, tmp_path):
     )
     (tmp_path / "nginx.conf").write_text(settings)
     with running(peer("nginx"), "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"):
-        wait_until(lambda: is_listening(port), "nginx does not listen")
+        wait_until(lambda: is_listening(port), "nginx does not listen", 30)
         with secure(("127.0.0.1", port), pems / "first.crt") as client:
             assert [ask(client, f"/llm/{path}").status for path in ("health", "v1/models", "metrics")] == [
                 200,

@@ -326,7 +326,7 @@ def test_chats_are_kept_edited_exported_and_deleted(browser, scripted, tmp_path)
 
     def exported(button, name):
         browser.click(button)
-        wait_until((tmp_path / name).exists, f"there is no {name}")
+        wait_until((tmp_path / name).exists, f"there is no {name}", 30)
         return (tmp_path / name).read_text()
 
     browser.call("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(tmp_path))

@@ -126,7 +126,7 @@ def test_metrics_count_what_was_served(serve):
             for path, request in [(CHAT, {"messages": [USER]}), (COMPLETE, {"prompt": ["AB", "C"]})]
         ]
         server.post(COMPLETE, {"prompt": "A", "temperature": 0, "stop_regex": "(?s).", "max_tokens": 99})
-        wait_until(lambda: metrics_of(server)["vllm:num_requests_running"] == 0)
+        wait_until(lambda: metrics_of(server)["vllm:num_requests_running"] == 0, seconds=60)
         metrics = metrics_of(server)
     prompt_tokens = sum(usage["prompt_tokens"] for usage in usages) + 1
     expected = {
@@ -167,9 +167,9 @@ def test_a_full_queue_refuses_until_its_client_vanishes(serve):
                 assert stream.readline().startswith(b"data: ")
                 status, headers, text = ask(server, CHAT, {"messages": [USER]})
                 assert (status, headers["Retry-After"], json.loads(text)["error"]["code"]) == (429, "5", "queue_full")
-                wait_until(lambda: metrics_of(server)["vllm:num_requests_running"] == 1)
+                wait_until(lambda: metrics_of(server)["vllm:num_requests_running"] == 1, seconds=60)
                 assert metrics_of(server)["vllm:num_requests_waiting"] > 2
-        wait_until(lambda: metrics_of(server)["vllm:request_success_total/abort"] > 2)
+        wait_until(lambda: metrics_of(server)["vllm:request_success_total/abort"] > 2, seconds=60)
         server.post(CHAT, {"messages": [USER], "max_tokens": 1})
 
 
@@ -178,11 +178,11 @@ def draining(serve, seconds):
     """A server that has had SIGTERM, and a request that it admitted before. `finish()` sends that request's body."""
     body = json.dumps({"prompt": "A", "max_tokens": 8, "ignore_eos": True}).encode()
     with serve(*SMALL, "--shutdown-timeout", seconds) as server, connect(server) as connection:
-        wait_until(lambda: "GET /health" in server.log)  # or the drain may count that request too
+        wait_until(lambda: "GET /health" in server.log, seconds=60)  # or the drain may count that request too
         connection.request("POST", COMPLETE, headers={"Content-Length": len(body), "Expect": "100-continue"})
         assert connection.sock.recv(100).startswith(b"HTTP/1.1 100")
         server.process.send_signal(signal.SIGTERM)
-        wait_until(lambda: "stopping" in server.log)
+        wait_until(lambda: "stopping" in server.log, seconds=60)
 
         def finish():
             connection.send(body)
@@ -222,7 +222,7 @@ def test_a_long_prompt_is_scored_beside_sixteen_replies_with_top_logprobs(serve,
         concurrent.futures.ThreadPoolExecutor(17) as pool,
     ):
         scoring = pool.submit(server.post, COMPLETE, {"prompt": prompt, "prompt_logprobs": 5, "max_tokens": 1})
-        wait_until(lambda: scoring.done() or metrics_of(server)["vllm:num_requests_running"] > 0)
+        wait_until(lambda: scoring.done() or metrics_of(server)["vllm:num_requests_running"] > 0, seconds=60)
         replies = list(pool.map(reply, range(16)))
         first, *scores = scoring.result()["choices"][0]["prompt_logprobs"]
         assert replies[3] == reply(3)

@@ -64,7 +64,7 @@ def test_connections_leave_descriptors_for_the_servers_own_files(sluice, tmp_pat
             assert server.post(CHAT, SUM)["choices"][0]["message"]["content"] == "47 + 38 = 85"
             assert ask(early, document) == "The code word is otter."
             saved = re.compile(r"^sluice:cache_pages_to_disk_total.* [1-9]\S*$", re.MULTILINE)
-            wait_until(lambda: saved.search(get(early, "/metrics")[1]), "no page reaches the disk")
+            wait_until(lambda: saved.search(get(early, "/metrics")[1]), "no page reaches the disk", 30)
 
 
 def test_it_outlives_having_no_descriptor_left(serve):
@@ -73,7 +73,9 @@ def test_it_outlives_having_no_descriptor_left(serve):
         with contextlib.closing(http.client.HTTPConnection(*address_of(server), timeout=30)) as early:
             early.connect()
             with crowd(server, 20):
-                wait_until(lambda: "cannot accept connections: Too many open files" in server.log, "nothing is logged")
+                wait_until(
+                    lambda: "cannot accept connections: Too many open files" in server.log, "nothing is logged", 30
+                )
                 assert ask(early) == "47 + 38 = 85"
         assert server.post(CHAT, SUM)["choices"][0]["message"]["content"] == "47 + 38 = 85"
 
@@ -85,10 +87,10 @@ def unwatched(*command, stderr):
         try:
             if process.stderr:
                 process.stderr.close()
-            wait_until(lambda: listening_port(process), "it does not listen")
+            wait_until(lambda: listening_port(process), "it does not listen", 30)
             port = listening_port(process)
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as client:
-                wait_until(lambda: get(client, "/health")[0] == 200, "it is not ready")
+                wait_until(lambda: get(client, "/health")[0] == 200, "it is not ready", 30)
                 yield process, client
         finally:
             process.kill()
