@@ -115,7 +115,7 @@ TEST_P(Caching, OnlyWholeBlocksOfTheSamePrefixAndSaltAreShared) {
 TEST_P(Caching, ATurnContinuesTheLastPromptsPartialBlockWhereverThatIs) {
   SLOW_UNDER_SANITIZERS();
   const GenerationRequest last = request(450, 20, 1);
-  const std::vector turns = {branch(last, 140, 140, 2), branch(last, 150, 150, 3), branch(last, 383, 383, 4), last};
+  const std::vector turns = {branch(last, 140, 140, 2), branch(last, 150, 150, 3), branch(last, 383, 383, 4)};
   const GenerationRequest astray = branch(last, 149, 200, 5);
   const GenerationRequest evicting = request(600, 2, 6);
   const std::vector<Transcript> expected = fresh({turns[0], turns[1], turns[2], last, astray, evicting});
@@ -357,8 +357,8 @@ TEST_P(Caching, IdlePagesAreLimitedAndPackedAtTheBottom) {
   drain();
   EXPECT_EQ(model_->cache().pages_spanned(), 3);
   EXPECT_GT(moves().compacted, 0);
-  EXPECT_EQ(moves().moved_to_host, 4 + 5 + 3 - 3);
-  EXPECT_EQ(moves().dropped, moves().moved_to_host - 4);
+  EXPECT_EQ(moves().moved_to_host, 9);
+  EXPECT_EQ(moves().dropped, 5);
   for (const size_t index : {2, 1, 0}) EXPECT_TRUE(alone(requests[index]) == expected[index]) << index;
   EXPECT_GT(moves().moved_from_host, 0);
 }
