@@ -141,10 +141,26 @@ void Engine::submit_as(RequestId id, GenerationRequest request, Listener listene
     log_info(fmt::format("prefix cache: a prompt of {} tokens diverges at token {} from the closest earlier one, of {}",
                          request.prompt.size(), divergence->at, divergence->earlier_size));
   }
-  Sequence sequence(id, std::move(request), watchdog_.guard(std::move(listener)));
+  Sequence sequence(id, std::move(request), hold_last_update(watchdog_.guard(std::move(listener))));
   const std::lock_guard lock(mutex_);
   arrivals_.push_back(std::move(sequence));
   wake_.notify_one();
+}
+
+Generator::Listener Engine::hold_last_update(Listener listener) {
+  return [this, listener = std::move(listener)](GenerationUpdate update) {
+    if (!update.finish) return listener(std::move(update));
+    last_updates_.emplace_back(listener, std::move(update));
+  };
+}
+
+void Engine::publish() {
+  {
+    const std::lock_guard lock(mutex_);
+    stats_ = scheduler_.stats();
+    ended_transfers_ = stats_.pages_from_host + stats_.pages_from_disk + stats_.pages_to_disk + stats_.disk_failures;
+  }
+  for (auto& [listener, update] : std::exchange(last_updates_, {})) listener(std::move(update));
 }
 
 void Engine::end_request(RequestId id, FinishReason reason) {
@@ -216,8 +232,6 @@ std::optional<std::string> Engine::fault() const {
 
 bool Engine::collect() {
   std::unique_lock lock(mutex_);
-  stats_ = scheduler_.stats();
-  ended_transfers_ = stats_.pages_from_host + stats_.pages_from_disk + stats_.pages_to_disk + stats_.disk_failures;
   const bool has_work = !fault_ && !watchdog_.fault() && !frozen_ && !scheduler_.idle();
   watchdog_.set_busy(has_work);
   wake_.wait(lock, [&] {
@@ -235,6 +249,7 @@ bool Engine::collect() {
   for (Sequence& sequence : arrivals) scheduler_.add(std::move(sequence));
   for (Sequence& sequence : preparations) scheduler_.prepare(std::move(sequence));
   for (const auto& [id, reason] : cancellations) scheduler_.cancel(id, reason);
+  if (!cancellations.empty()) attempt([this] { scheduler_.retire(); });
   for (std::packaged_task<void()>& task : tasks) task();
   if (!tasks.empty()) watchdog_.set_busy(true);
   return !stopping;
@@ -248,6 +263,7 @@ void Engine::run() {
     });
   }
   scheduler_.finish_all(FinishReason::kCancelled, {});
+  publish();
   if (folder_) attempt([this] { save(); });
   if (sleeps_) attempt([this] { backend_->reserve(ops::kLeastOpLimits); });
   if (!group_) return;
@@ -267,6 +283,7 @@ void Engine::attempt(const std::function<void()>& work) {
     fault_ = error.what();
   }
   if (const auto error = fault()) scheduler_.finish_all(FinishReason::kError, *error);
+  publish();
 }
 
 void Engine::save() {

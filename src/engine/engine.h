@@ -74,11 +74,15 @@ class Engine final : public Generator {
   Digest load_adapter(int slot, const std::string& source, int threads);
 
  private:
+  // A request's last update waits for publish(), so that a client that has its reply finds it counted in stats().
+  Listener hold_last_update(Listener listener);
+  void publish();
   void end_request(RequestId id, FinishReason reason);
   // Waits for the engine's thread to call `work`, and throws what that throws.
   void between_iterations(const std::function<void()>& work);
   void run();
-  // Runs `work` unless the engine has failed. An exception from it is such a failure, and ends every request.
+  // Runs `work` unless the engine has failed, and publishes. An exception from it is such a failure, and ends every
+  // request.
   void attempt(const std::function<void()>& work);
   void end_job(const std::string& cause);
   void save();
@@ -94,7 +98,8 @@ class Engine final : public Generator {
   std::atomic<uint64_t> ended_transfers_ = 0;  // of pages, which count as progress beside the model's work
   Watchdog watchdog_;
   RecentPrompts recent_prompts_;
-  bool frozen_ = false;  // only the engine's thread uses it
+  bool frozen_ = false;  // only the engine's thread uses this and the next
+  std::vector<std::pair<Listener, GenerationUpdate>> last_updates_;
   std::atomic<bool> sleeps_ = false;
 
   mutable std::mutex mutex_;  // guards the seven below

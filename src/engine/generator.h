@@ -116,7 +116,7 @@ struct GenerationUpdate {
   std::vector<uint16_t> routed_experts;
 };
 
-// How the engine stood after its last iteration. The 64-bit counts only grow.
+// How the engine stood after its last iteration, with every ended request counted. The 64-bit counts only grow.
 struct EngineStats {
   int running = 0;
   int waiting = 0;

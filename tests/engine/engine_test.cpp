@@ -68,6 +68,29 @@ TEST_F(EngineTest, CancellingAndStoppingEndEveryRequest) {
   EXPECT_EQ(left.get().finish, FinishReason::kCancelled);
 }
 
+TEST_F(EngineTest, StatsCountARequestBeforeItsLastUpdate) {
+  const std::unique_ptr<Generator> engine = start(100000);
+  const auto stats_at_end = [&](int prompt_tokens, int max_tokens, bool cancel) {
+    const auto seen = std::make_shared<std::promise<EngineStats>>();
+    const RequestId id = engine->submit({.prompt = model::random_tokens(prompt_tokens, 1), .max_tokens = max_tokens},
+                                        [&engine, seen](const GenerationUpdate& update) {
+                                          if (update.finish) seen->set_value(engine->stats());
+                                        });
+    if (cancel) engine->cancel(id);
+    return seen->get_future().get();
+  };
+  const EngineStats prefilled = stats_at_end(10, 1, false);
+  EXPECT_EQ(prefilled.prefill_rows, 10);
+  EXPECT_EQ(prefilled.prefix_cache_queries, 10);
+  const EngineStats decoded = stats_at_end(20, 5, false);
+  EXPECT_EQ(decoded.steps, 4);
+  EXPECT_EQ(decoded.batch_rows, 34);
+  for (const EngineStats& stats : {prefilled, decoded, stats_at_end(1, 99999, true)}) {
+    EXPECT_EQ(stats.running, 0);
+    EXPECT_EQ(stats.waiting, 0);
+  }
+}
+
 TEST_F(EngineTest, PromptsOneTokenEitherSideOfTheWindow) {
   constexpr int kWindow = 3 * kBlockTokens;
   const std::unique_ptr<Generator> engine =

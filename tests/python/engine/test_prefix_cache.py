@@ -70,14 +70,14 @@ def test_resumed_and_concurrent_equal_fresh_and_alone(sixteen_block_server, temp
         together, cached = zip(*pool.map(send, sizes, ["together"] * 3), strict=True)
     assert together == fresh
     assert sum(cached) == 19 * PAGE
-    wait_until(lambda: server.metric(COMPUTED) - computed == sum(sizes) - sum(cached))
+    assert server.metric(COMPUTED) - computed == sum(sizes) - sum(cached)
     assert server.metric("vllm:prefix_cache_hits_total") - hits == sum(cached)
 
 
 def test_many_choices_read_their_prompt_once(server):
     computed = server.metric(COMPUTED)
     choices, _ = complete(server, 4 * PAGE + 1, seed=1, n=64, max_tokens=2)
-    wait_until(lambda: server.metric(COMPUTED) - computed == 4 * PAGE + 64)
+    assert server.metric(COMPUTED) - computed == 4 * PAGE + 64
     (alone,), _ = complete(server, 4 * PAGE + 1, seed=1, max_tokens=2, cache_salt="alone")
     assert (len(choices), choices[0]) == (64, alone)
 
