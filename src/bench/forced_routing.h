@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -13,18 +14,38 @@ namespace sluice::bench {
 // do not route as trained ones do. Positions past the last start again from the first.
 class ForcedPicks {
  public:
-  ForcedPicks(int positions, int layers, int picks)
-      : positions_(positions), picks_(picks), experts_(static_cast<size_t>(positions) * layers * picks) {}
+  // Only decode has a use for runners-up (experts/ranking.h), so the positions before `first_decoded` have none.
+  ForcedPicks(int positions, int layers, int picks, int runners_up = 0, int first_decoded = 0)
+      : positions_(positions),
+        picks_(picks),
+        runners_up_(runners_up),
+        first_decoded_(first_decoded),
+        layer_size_(start_of(positions)),
+        experts_(layers * layer_size_) {}
 
   int positions() const { return positions_; }
-  std::span<uint16_t> at(int position, int layer) { return {&experts_[index(position, layer)], picks_}; }
-  std::span<const uint16_t> at(int position, int layer) const { return {&experts_[index(position, layer)], picks_}; }
+  // The picks, and then any runners-up.
+  std::span<uint16_t> ranking(int position, int layer) {
+    return {&experts_[index(position, layer)], size_of(position)};
+  }
+  std::span<const uint16_t> ranking(int position, int layer) const {
+    return {&experts_[index(position, layer)], size_of(position)};
+  }
+  std::span<uint16_t> at(int position, int layer) { return ranking(position, layer).first(picks_); }
+  std::span<const uint16_t> at(int position, int layer) const { return ranking(position, layer).first(picks_); }
 
  private:
-  size_t index(int position, size_t layer) const { return (layer * positions_ + position % positions_) * picks_; }
+  size_t start_of(int position) const {
+    return position * picks_ + std::max(position - first_decoded_, 0) * runners_up_;
+  }
+  size_t size_of(int position) const { return picks_ + (position % positions_ < first_decoded_ ? 0 : runners_up_); }
+  size_t index(int position, int layer) const { return layer * layer_size_ + start_of(position % positions_); }
 
   int positions_;
   size_t picks_;
+  size_t runners_up_;
+  int first_decoded_;
+  size_t layer_size_;
   std::vector<uint16_t> experts_;
 };
 

@@ -52,8 +52,11 @@ class CacheReplay {
     for (const int32_t expert : record.picks) lru_.use(layout_.id(record.layer, expert));
   }
 
-  void decode(int layer, std::span<const int32_t> used, float tokens_per_sequence) {
-    directory_.observe(layer, used, tokens_per_sequence);
+  // As in the server, a step's rankings come during the next.
+  void decode(int layer, std::span<const int32_t> used, const experts::StepSize& step,
+              std::span<const int32_t> last_rankings) {
+    if (!last_rankings.empty()) directory_.observe_rankings(layer, last_rankings);
+    directory_.observe(layer, used, step.tokens_per_sequence(), step.ranked);
     for (const int32_t expert : used) {
       result_.misses += directory_[layout_.id(layer, expert)].on_device() ? 0 : 1;
       result_.lru_misses += lru_.use(layout_.id(layer, expert)) ? 1 : 0;
@@ -81,6 +84,19 @@ class CacheReplay {
   ReplayResult result_;
 };
 
+std::vector<int32_t> rankings_of(const experts::TraceRecord& record, const experts::TraceShape& shape) {
+  const size_t size = experts::ranking_size(shape.experts, shape.picks);
+  const size_t rows = record.margins.size() / shape.experts;
+  std::vector<int32_t> rankings(rows * size);
+  std::vector<float> scores(shape.experts);
+  for (size_t row = 0; row < rows; ++row) {
+    const std::span margins = std::span(record.margins).subspan(row * shape.experts, shape.experts);
+    std::ranges::transform(margins, scores.begin(), [](Bf16 margin) { return to_float(margin); });
+    experts::rank_experts(scores, std::span(rankings).subspan(row * size, size));
+  }
+  return rankings;
+}
+
 }  // namespace
 
 ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int> percents,
@@ -99,6 +115,7 @@ ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int
     caches.emplace_back(layout, percent, std::max(layout.count() * percent / 100, fewest_slots)).settle();
   }
   experts::ExpertHistogram histogram(shape.experts);
+  std::vector<std::vector<int32_t>> last_rankings(shape.layers);
   for (experts::TraceRecord record; reader.read(record);) {
     const bool last_layer = record.layer + 1 == shape.layers;
     if (record.kind == ops::RowKind::kPrefill) {
@@ -109,13 +126,16 @@ ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int
       continue;
     }
     histogram.count(record.picks);
-    const experts::StepSize step{static_cast<int>(record.picks.size()) / shape.picks, record.sequences};
+    const int rows = static_cast<int>(record.picks.size()) / shape.picks;
+    const experts::StepSize step{
+        .rows = rows, .sequences = record.sequences, .ranked = rows <= experts::kMostRankedRows};
     report.uses += std::ssize(histogram.experts());
     report.steps += last_layer ? 1 : 0;
     for (CacheReplay& cache : caches) {
-      cache.decode(record.layer, histogram.experts(), step.tokens_per_sequence());
+      cache.decode(record.layer, histogram.experts(), step, last_rankings[record.layer]);
       if (last_layer) cache.end_step(report.most_promotions);
     }
+    last_rankings[record.layer] = step.ranked ? rankings_of(record, shape) : std::vector<int32_t>();
   }
   if (report.steps == 0) fail("{} has no decode step: record a reply of several tokens", path.string());
   for (const CacheReplay& cache : caches) report.results.push_back(cache.result());

@@ -151,12 +151,12 @@ BenchRuns::BenchRuns(engine::Generator& generator, const checkpoint::Checkpoint&
                      int threads)
     : generator_(generator), checkpoint_(checkpoint), simulation_(simulation), pool_(threads) {}
 
-BenchRuns::Conversation BenchRuns::converse(int positions, const DraftMode& mode,
+BenchRuns::Conversation BenchRuns::converse(int positions, int first_decoded, const DraftMode& mode,
                                             const std::vector<int>& topic_changes) {
   Conversation conversation{.seed = ++conversations_, .tokens = std::vector<TokenId>(positions), .drafts = mode.drafts};
   uint64_t key = mix64(conversation.seed);
   for (TokenId& token : conversation.tokens) token = static_cast<TokenId>(mix64(++key) % generator_.vocabulary());
-  const RoutingScript routing{positions, ++routings_, topic_changes};
+  const RoutingScript routing{positions, ++routings_, topic_changes, first_decoded};
   if (simulation_ == nullptr) return conversation;
   const checkpoint::ModelConfig& config = checkpoint_.config();
   const RoutingShape shape{static_cast<int>(config.layers.size()), config.experts, config.experts_per_token};
@@ -190,19 +190,19 @@ Timing BenchRuns::read(const Conversation& conversation, int prompt_tokens, int 
   return {end.streams[0].times[0], prompt_tokens - end.streams[0].cached_tokens, before, end.stats};
 }
 
-Timing BenchRuns::prefill(int prompt_tokens) { return read(converse(prompt_tokens), prompt_tokens, 1); }
+Timing BenchRuns::prefill(int prompt_tokens) { return read(converse(prompt_tokens, prompt_tokens), prompt_tokens, 1); }
 
 Timing BenchRuns::see(const std::shared_ptr<const MediaSegment>& image) {
   const VisionInput vision = generator_.vision().value_or(VisionInput{});
-  Conversation conversation = converse(image->rows(vision));
+  Conversation conversation = converse(image->rows(vision), image->rows(vision));
   std::ranges::fill(conversation.tokens, vision.image_token);
   conversation.media = {{image, {0}}};
   return read(conversation, image->rows(vision), 1);
 }
 
 Timing BenchRuns::turn(int cached_tokens, int new_tokens) {
-  const Conversation conversation = converse(cached_tokens + new_tokens);
   const int reply_tokens = std::min(kWarmUpTokens, cached_tokens - 1);
+  const Conversation conversation = converse(cached_tokens + new_tokens, cached_tokens - reply_tokens);
   if (reply_tokens > 0) read(conversation, cached_tokens - reply_tokens, reply_tokens);
   read(conversation, cached_tokens, 1);  // as the server does with a reply, while it is idle
   return read(conversation, cached_tokens + new_tokens, 1);
@@ -211,7 +211,8 @@ Timing BenchRuns::turn(int cached_tokens, int new_tokens) {
 Timing BenchRuns::decode(int streams, int context_tokens, int timed_tokens, const DraftMode& mode) {
   std::vector<Conversation> conversations(streams);
   for (Conversation& conversation : conversations) {
-    conversation = converse(context_tokens + kWarmUpTokens + timed_tokens + (streams > 1 ? kSparePositions : 0), mode);
+    conversation = converse(context_tokens + kWarmUpTokens + timed_tokens + (streams > 1 ? kSparePositions : 0),
+                            context_tokens, mode);
   }
   Arrivals arrivals(generator_, streams);
   for (int stream = 0; stream < streams; ++stream) {
@@ -238,8 +239,9 @@ Timing BenchRuns::decode(int streams, int context_tokens, int timed_tokens, cons
 }
 
 SharedTiming BenchRuns::prefill_beside_stream(int prompt_tokens, int context_tokens, int timed_tokens) {
-  const Conversation running = converse(context_tokens + kWarmUpTokens + timed_tokens + kSparePositions);
-  const Conversation arriving = converse(prompt_tokens);
+  const Conversation running =
+      converse(context_tokens + kWarmUpTokens + timed_tokens + kSparePositions, context_tokens);
+  const Conversation arriving = converse(prompt_tokens, prompt_tokens);
   Arrivals arrivals(generator_, 2);
   submit(running, context_tokens, generator_.window(), arrivals, 0);
   const size_t tokens_alone = kWarmUpTokens + timed_tokens;
@@ -268,9 +270,9 @@ int BenchRuns::agent_window(int history_tokens) {
 }
 
 std::vector<AgentTurn> BenchRuns::agents(int history_tokens) {
-  const Conversation main = converse(agent_window(history_tokens));
+  const Conversation main = converse(agent_window(history_tokens), history_tokens);
   std::array<Conversation, kSubAgents> sub_agents;
-  for (Conversation& agent : sub_agents) agent = converse(agent_window(0));
+  for (Conversation& agent : sub_agents) agent = converse(agent_window(0), kPreambleTokens);
   for (Conversation& agent : std::span(sub_agents).subspan(1)) {
     std::copy_n(sub_agents[0].tokens.begin(), kPreambleTokens, agent.tokens.begin());
   }
@@ -303,7 +305,7 @@ TurnTiming BenchRuns::conversations(const AgentWork& work) {
   for (int turn = 0; turn < most; ++turn) topic_changes[turn] = work.prompt_tokens(turn) - work.new_tokens;
   std::vector<Agent> agents(work.agents);
   for (Agent& agent : agents) {
-    agent.conversation = converse(work.window(), {}, topic_changes);
+    agent.conversation = converse(work.window(), work.history_tokens, {}, topic_changes);
     read(agent.conversation, work.history_tokens, 1);
   }
 

@@ -103,7 +103,9 @@ class BenchRuns {
   struct Conversation;
   class Arrivals;
 
-  Conversation converse(int positions, const DraftMode& mode = {}, const std::vector<int>& topic_changes = {});
+  // No position before `first_decoded` may be in a reply.
+  Conversation converse(int positions, int first_decoded, const DraftMode& mode = {},
+                        const std::vector<int>& topic_changes = {});
   void submit(const Conversation& conversation, int prompt_tokens, int max_tokens, Arrivals& arrivals, int stream);
   Timing read(const Conversation& conversation, int prompt_tokens, int max_tokens);
 

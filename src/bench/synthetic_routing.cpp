@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/numeric.h"
+#include "experts/ranking.h"
 
 namespace sluice::bench {
 namespace {
@@ -58,7 +59,8 @@ struct Terms {
 
 ForcedPicks synthetic_routing(const RoutingShape& shape, const RoutingScript& script, ThreadPool& pool, int variant) {
   const int positions = script.positions;
-  ForcedPicks picks(positions, shape.layers, shape.picks);
+  const int runners_up = experts::ranking_size(shape.experts, shape.picks) - shape.picks;
+  ForcedPicks picks(positions, shape.layers, shape.picks, runners_up, script.first_decoded);
   const Drift slow(235);
   const Drift fast(4.9F);
   pool.for_each(shape.layers, [&](int64_t layer, int /*thread*/) {
@@ -84,9 +86,10 @@ ForcedPicks synthetic_routing(const RoutingShape& shape, const RoutingScript& sc
                0.82F * fast.step(term.fast, gaussian(bits, 1)) +
                gaussian(variant == 0 ? bits : mix64(bits + variant), 2);
       });
-      std::ranges::partial_sort(experts, experts.begin() + shape.picks, std::greater(),
+      const std::span ranking = picks.ranking(position, static_cast<int>(layer));
+      std::ranges::partial_sort(experts, experts.begin() + std::ssize(ranking), std::greater(),
                                 [&](uint16_t expert) { return scores[expert]; });
-      std::copy_n(experts.begin(), shape.picks, picks.at(position, static_cast<int>(layer)).begin());
+      std::copy_n(experts.begin(), ranking.size(), ranking.begin());
     }
   });
   return picks;

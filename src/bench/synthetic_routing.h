@@ -23,6 +23,7 @@ struct RoutingScript {
   int positions = 0;
   uint64_t conversation = 0;
   std::vector<int> topic_changes;  // positions, ascending
+  int first_decoded = 0;           // as ForcedPicks takes it
 };
 
 // Each `variant` is for other tokens at the same places of the conversation, such as rejected drafts, and has its own

@@ -10,9 +10,12 @@
 namespace sluice::experts {
 namespace {
 
-// Heat falls to 1/e in this many tokens, so it is about the number of misses that an absent expert will cause.
+// Heat is for this many tokens, so it is about the number of misses that an absent expert will cause. Counted from
+// picks alone, it falls to 1/e in as many.
 constexpr float kHeatTokens = 100;
-constexpr float kDecay = 1 - 1 / kHeatTokens;
+// Rankings are less noisy than picks, so they are averaged over fewer tokens, and follow the text more closely.
+constexpr float kRankedTokens = 50;
+constexpr float kRankingsShare = 0.8F;
 // Keeps heat, which is multiplied at every step, out of the slow subnormal range.
 constexpr float kLeastHeat = 1e-6F;
 // What a move must gain in heat. With these two, synthetic routing gives two promotions for every three misses, which
@@ -40,6 +43,7 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
       wide_slots_(tiers.usual_slot_bytes > 0 ? layout.experts : 0),
       places_(layout.id_count()),
       heat_(layout.id_count(), kLeastHeat),
+      estimator_(layout),
       candidates_(layout.layers.size()) {
   const int all = layout.count();
   if (tiers.host_slots < memory::fewest_host_slots(all, layout.experts) || tiers.host_slots > all ||
@@ -102,14 +106,26 @@ ExpertPlace& Directory::operator[](ExpertId expert) {
   return places_[expert];
 }
 
-void Directory::observe(int layer, std::span<const int32_t> experts, float tokens) {
-  candidates_[layer].reset();
-  const std::span heat = std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
-  const float decay = std::pow(kDecay, tokens);
+void Directory::observe(int layer, std::span<const int32_t> experts, float tokens, bool ranked) {
+  const std::span heat = heat_to_change(layer);
+  const float decay = std::pow(1 - 1 / (ranked ? kRankedTokens : kHeatTokens), tokens);
   for (float& value : heat) value = std::max(value * decay, kLeastHeat);
   for (const int32_t expert : experts) {
-    if (expert < layout_.experts) heat[expert] += 1;
+    if (expert < layout_.experts) heat[expert] += ranked ? (1 - kRankingsShare) * kHeatTokens / kRankedTokens : 1;
   }
+}
+
+void Directory::observe_rankings(int layer, std::span<const int32_t> rankings) {
+  const std::span heat = heat_to_change(layer);
+  const std::span chances = estimator_.estimate(layer, rankings);
+  for (int expert = 0; expert < layout_.experts; ++expert) {
+    heat[expert] += kRankingsShare * kHeatTokens / kRankedTokens * chances[expert];
+  }
+}
+
+std::span<float> Directory::heat_to_change(int layer) {
+  candidates_[layer].reset();
+  return std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
 }
 
 void Directory::observe_prefill(int layer, std::span<const int32_t> picks, std::span<const ops::RowRun> runs) {

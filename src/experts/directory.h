@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "experts/expert_layout.h"
+#include "experts/ranking.h"
 #include "memory/expert_tiers.h"
 
 namespace sluice::experts {
@@ -63,10 +64,12 @@ class Directory {
   ExpertPlace& operator[](ExpertId expert);
   const ExpertPlace& operator[](ExpertId expert) const { return places_[expert]; }
 
-  // Heat is the decayed count of the steps that used an expert. `experts` are one step's, within the layer, once each.
+  // Heat estimates how many of 100 steps will use an expert. `experts` are one step's, within the layer, once each.
   // Routing drifts with the text, so heat decays by the step's `tokens` for each sequence, which drafts make several.
-  // The router's scores do not count, since on a trained router they rank worse (docs/routing-traces.md).
-  void observe(int layer, std::span<const int32_t> experts, float tokens = 1);
+  // The picks of a `ranked` step give only a part of its heat, and observe_rankings() gives the rest.
+  void observe(int layer, std::span<const int32_t> experts, float tokens = 1, bool ranked = false);
+  // As UseEstimator::estimate() takes them.
+  void observe_rankings(int layer, std::span<const int32_t> rankings);
   // The last rows of each run count as steps, since they foretell its reply. With no runs, the rows are one. That is
   // how a conversation that returns gets its experts back: keeping its own heat as well saved no misses in a replay.
   void observe_prefill(int layer, std::span<const int32_t> picks, std::span<const ops::RowRun> runs = {});
@@ -112,6 +115,7 @@ class Directory {
   };
   using Candidates = std::array<std::optional<ExpertId>, kCandidateKinds>;
 
+  std::span<float> heat_to_change(int layer);
   template <typename Eligible, typename Key>
   std::optional<ExpertId> least(const Eligible& eligible, const Key& key) const;
   void offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const;
@@ -142,6 +146,7 @@ class Directory {
   std::vector<uint64_t> host_slot_bytes_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;
+  UseEstimator estimator_;
   // For each layer, until it changes. A step waits for the lock meanwhile, so a search must not visit every expert.
   std::vector<std::optional<Candidates>> candidates_;
   std::set<int> free_device_;

@@ -33,6 +33,7 @@ struct StepSize {
   int rows = 0;
   int sequences = 0;
   int most_lanes = 1;
+  bool ranked = false;  // observe_rankings() will follow
 
   float tokens_per_sequence() const { return static_cast<float>(rows) / static_cast<float>(sequences); }
 };
@@ -61,6 +62,8 @@ class ExpertStore {
   virtual int begin_step(const StepSize& /*size*/) { return 1; }
   virtual void use_lane(int /*lane*/) {}
   virtual void end_step() {}
+  // An ended step's, as [layers][rows][ranking_size()]; see ranking.h. Another step may be running.
+  virtual void observe_rankings(std::span<const int32_t> /*rankings*/) {}
   // The last layer's experts will not see the batch's `unread_rows`.
   virtual void begin_prefill(int /*rows*/, int /*unread_rows*/) {}
   virtual void end_prefill_layer() {}

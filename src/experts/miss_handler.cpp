@@ -40,7 +40,7 @@ void MissHandler::count_hits(const Lock& /*lock*/) {
     int32_t* hits = buffers_.hits.row(layer);
     if (*hits == 0) continue;
     histogram_.count({hits + 1, static_cast<size_t>(std::exchange(*hits, 0))});
-    cache_.directory.observe(layer, histogram_.experts(), step_.tokens_per_sequence);
+    cache_.directory.observe(layer, histogram_.experts(), step_.tokens_per_sequence, step_.ranked);
     for (const int32_t expert : histogram_.experts()) cache_.counters.hits += histogram_.rows(expert);
     ++cache_.counters.layers_without_host;
   }
@@ -64,7 +64,7 @@ void MissHandler::place_experts(int layer) {
   Lock lock(cache_.mutex);
   cache_.throw_if_faulty(lock);
   release(lock);
-  directory.observe(layer, histogram_.experts(), step_.tokens_per_sequence);
+  directory.observe(layer, histogram_.experts(), step_.tokens_per_sequence, step_.ranked);
   misses_.clear();
   divided_.reset();
   for (const int32_t expert : histogram_.experts()) {

@@ -20,6 +20,7 @@ class MissHandler {
 
   struct Step {
     float tokens_per_sequence = 1;
+    bool ranked = false;
     bool link_is_busy = false;  // with a prefill's copies, which leave misses half of its rate
     bool promotes_misses = false;
     bool divides = false;  // a shared miss may be an ops::DividedExpert

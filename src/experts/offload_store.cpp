@@ -147,6 +147,7 @@ class OffloadStore final : public ExpertStore {
     const bool busy = options_.lanes || miss_fraction_ >= kBusyMissFraction;
     // Each lane ages the heat, by its part of the step.
     const MissHandler::Step step{.tokens_per_sequence = size.tokens_per_sequence() / static_cast<float>(lanes),
+                                 .ranked = size.ranked,
                                  .link_is_busy = in_prefill_ && !cpu_shares_,
                                  .promotes_misses = lanes >= kFewestPromotingLanes && busy && !in_prefill_,
                                  .divides = lanes < kFewestPromotingLanes && !in_prefill_ && can_be_captured()};
@@ -169,6 +170,14 @@ class OffloadStore final : public ExpertStore {
     {
       const Lock lock(cache_.mutex);
       cache_.directory.set_miss_fraction(miss_fraction_);
+    }
+    prefetcher_->reconsider();
+  }
+  void observe_rankings(std::span<const int32_t> rankings) override {
+    const size_t size = rankings.size() / layout_.layers.size();
+    for (int layer = layout_.next_layer(0); layer >= 0; layer = layout_.next_layer(layer + 1)) {
+      const Lock lock(cache_.mutex);  // a layer at a time, since a step may be waiting for it
+      cache_.directory.observe_rankings(layer, rankings.subspan(layer * size, size));
     }
     prefetcher_->reconsider();
   }

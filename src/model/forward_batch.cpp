@@ -25,7 +25,8 @@ TokenChunk TokenChunk::slice(int first, int count, std::span<const ops::RowRun> 
           .first_row = first_row + first,
           .routes = routes,
           .adapted = adapted.from(first),
-          .kept_picks = kept_picks.slice(first, count)};
+          .kept_picks = kept_picks.slice(first, count),
+          .kept_router_terms = kept_router_terms.slice(first, count)};
 }
 
 uint64_t ForwardBatch::bytes_needed(const checkpoint::ModelConfig& config, const BatchLimits& limits) {
@@ -49,8 +50,9 @@ ForwardBatch::ForwardBatch(device::Device& device, const checkpoint::ModelConfig
   kept_picks_ = {device, zeros};
 }
 
-void ForwardBatch::assign(std::span<const TokenRun> runs, std::byte* hidden) {
+void ForwardBatch::assign(std::span<const TokenRun> runs, std::byte* hidden, ops::View<float> kept_router_terms) {
   residual_ = reinterpret_cast<Bf16*>(hidden);
+  kept_router_terms_ = kept_router_terms;
   count_ = count_rows(runs);
   if (count_ < 1 || count_ > limits_.rows) fail("a batch of {} rows, where 1 to {} fit", count_, limits_.rows);
 
@@ -85,7 +87,8 @@ TokenChunk ForwardBatch::whole() const {
           .normed = {normed(), count_, config_.hidden_width},
           .routes = routes_.get(),
           .adapted = adapters_ ? adapters_->rows() : AdaptedRows{},
-          .kept_picks = {kept_picks_.data(), count_, kept_picks_per_row(config_, limits_)}};
+          .kept_picks = {kept_picks_.data(), count_, kept_picks_per_row(config_, limits_)},
+          .kept_router_terms = kept_router_terms_};
 }
 
 void ForwardBatch::cut_chunks(std::span<const TokenRun> runs) {

@@ -40,8 +40,9 @@ struct TokenChunk {
   int first_row = 0;                   // in its batch
   const RouteTable* routes = nullptr;  // or null, for the router's own
   AdaptedRows adapted;
-  ops::View<int32_t> kept_picks;  // optional: each row's, layer by layer
-  int unread_rows = 0;            // as in TokenRun
+  ops::View<int32_t> kept_picks;       // optional: each row's, layer by layer
+  ops::View<float> kept_router_terms;  // likewise
+  int unread_rows = 0;                 // as in TokenRun
 
   // Some of its rows, which are `runs` if they are prefill rows.
   TokenChunk slice(int first, int count, std::span<const ops::RowRun> runs = {}) const;
@@ -73,7 +74,7 @@ class ForwardBatch {
 
   // Fills the batch's inputs in host memory, for upload(). The device must have finished with the last one. `hidden`
   // has hidden_bytes() for the rows.
-  void assign(std::span<const TokenRun> runs, std::byte* hidden);
+  void assign(std::span<const TokenRun> runs, std::byte* hidden, ops::View<float> kept_router_terms = {});
   void upload();
 
   int rows() const { return count_; }
@@ -104,6 +105,7 @@ class ForwardBatch {
   Bf16* residual_ = nullptr;
   std::optional<RowAdapters> adapters_;
   device::DeviceArray<int32_t> kept_picks_;
+  ops::View<float> kept_router_terms_;
 };
 
 }  // namespace sluice::model

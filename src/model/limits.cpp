@@ -4,6 +4,7 @@
 
 #include "model/decoder/decoder.h"
 #include "model/decoder/head.h"
+#include "model/expert_ranker.h"
 #include "model/parallel/pipeline_schedule.h"
 
 namespace sluice::model {
@@ -134,7 +135,8 @@ uint64_t scratch_bytes(ops::Backend& backend, const checkpoint::Checkpoint& chec
                                             largest_item(arena_layout(backend, checkpoint, limits))) +
          (limits.drafter != nullptr ? Drafter::scratch_bytes(backend, limits.drafter->config(), draft_limits(limits))
                                     : 0) +
-         (is_offloaded(limits) ? experts::offload_scratch_bytes(expert_layout(checkpoint), limits.decode_rows) : 0);
+         (is_offloaded(limits) ? experts::offload_scratch_bytes(expert_layout(checkpoint), limits.decode_rows) : 0) +
+         (is_offloaded(limits) ? ExpertRanker::bytes_needed(config, limits.decode_rows) : 0);
 }
 
 }  // namespace sluice::model

@@ -83,6 +83,8 @@ Model::Model(ops::Backend& backend, const checkpoint::Checkpoint& checkpoint, co
       graphs_(backend.device(), limits.low_vram.has_value()) {
   lanes_.push_back(make_lane(limits.decode_rows));
   while (lane_rows(limits) > 0 && lanes_.size() < device::kMostLanes) lanes_.push_back(make_lane(lane_rows(limits)));
+  if (is_offloaded(limits))
+    ranker_.emplace(backend.device(), config_, limits_.shard, weights_.dense(), limits.decode_rows);
   if (limits.media_rows > 0) {
     media_ = std::make_unique<MediaFeed>(backend, checkpoint, tower_limits(limits), limits.media_rows, threads,
                                          adapters_.get());
@@ -166,7 +168,7 @@ void Model::borrow(const Loans& loans) {
 
 void Model::begin_step(std::span<const TokenRun> runs) {
   if (!next_prefill_tick_) borrow({loans_.pages, 0, loans_.host_changes});
-  decode_.assign(runs, decode_hidden_.data());
+  decode_.assign(runs, decode_hidden_.data(), ranker_ ? ranker_->router_terms(count_rows(runs)) : ops::View<float>{});
 }
 
 void Model::submit_step(std::span<const TokenRun> runs, std::span<const ops::SampleRequest> requests) {
@@ -203,17 +205,23 @@ void Model::queue_step() {
   const TraceRange range("submit step");
   const int rows = decode_.rows();
   if (drafter_) drafter_->context().begin_step(rows);
-  if (const AdaptedRows& adapted = decode_.chunks().front().adapted; adapted.offloaded != nullptr) {
+  const TokenChunk& chunk = decode_.chunks().front();
+  if (const AdaptedRows& adapted = chunk.adapted; adapted.offloaded != nullptr) {
     adapted.offloaded->follow(std::span(adapted.slots, rows), experts_->heat());
   }
-  const int lanes = experts_->begin_step({rows, decode_.sequences(), static_cast<int>(lanes_.size())});
-  if (lanes > 1) return queue_lanes(lanes);
+  const bool ranked = chunk.kept_router_terms.data != nullptr;
+  const int lanes = experts_->begin_step({rows, decode_.sequences(), static_cast<int>(lanes_.size()), ranked});
+  lanes > 1 ? queue_lanes(lanes) : queue_one_lane();
+  if (ranker_) ranker_->follow_step(rows, chunk.routes, *experts_);
+}
+
+void Model::queue_one_lane() {
   const auto work = [this] {
     queue_inputs();
     for (int tick = 0; tick < schedule_.ticks(decode_); ++tick) queue_tick(decode_, step_decoder(), tick);
     if (limits_.shard.stage() == 0) project_step();
   };
-  experts_->can_be_captured() ? graphs_.run(rows, work, graph_variant()) : work();
+  experts_->can_be_captured() ? graphs_.run(decode_.rows(), work, graph_variant()) : work();
 }
 
 // A step with no adapter has the base's graph, whatever is loaded.

@@ -14,6 +14,7 @@
 #include "memory/borrowed_pages.h"
 #include "model/decoder/decoder.h"
 #include "model/decoder/head.h"
+#include "model/expert_ranker.h"
 #include "model/limits.h"
 #include "model/parallel/pipeline_schedule.h"
 #include "model/vision/media_feed.h"
@@ -102,6 +103,7 @@ class Model {
   void begin_step(std::span<const TokenRun> runs);
   void queue_step();
   void queue_inputs();
+  void queue_one_lane();
   void queue_lanes(int lanes);
   void project_step();
   void adapt_logits(const AdaptedRows& adapted, const Bf16* normed, int rows);
@@ -143,6 +145,7 @@ class Model {
   std::optional<int> next_prefill_tick_;  // while a batch is in progress
   ForwardBatch decode_;
   device::DeviceArray<std::byte> decode_hidden_;
+  std::optional<ExpertRanker> ranker_;  // with offloaded experts
   std::unique_ptr<Drafter> drafter_;
   device::GraphCache graphs_;
 };

@@ -46,13 +46,14 @@ class RecordingStore final : public experts::ExpertStore {
   // A second lane would have a decoder, and so router outputs, of its own.
   int begin_step(const experts::StepSize& size) override {
     step_sequences_ = size.sequences;
-    return store_->begin_step({size.rows, size.sequences, 1});
+    return store_->begin_step({size.rows, size.sequences, 1, size.ranked});
   }
 
   std::vector<experts::ExpertRead> first_reads() const override { return store_->first_reads(); }
   void start() override { store_->start(); }
   void run(int layer, ops::ExpertMlpArgs args) override { store_->run(layer, args); }
   void end_step() override { store_->end_step(); }
+  void observe_rankings(std::span<const int32_t> rankings) override { store_->observe_rankings(rankings); }
   void begin_prefill(int rows, int unread_rows) override { store_->begin_prefill(rows, unread_rows); }
   void end_prefill_layer() override { store_->end_prefill_layer(); }
   void end_prefill() override { store_->end_prefill(); }
@@ -64,10 +65,11 @@ class RecordingStore final : public experts::ExpertStore {
   void warm(std::span<const float> heat) override { store_->warm(heat); }
 
  private:
+  // The rows keep their stride.
   template <typename T>
-  std::vector<T> download(const T* matrix, size_t width, size_t first_row, size_t rows) {
-    std::vector<T> values(rows * width);
-    device_.copy_now(values.data(), matrix + first_row * width, sizeof(T) * values.size());
+  std::vector<T> download(ops::View<const T> matrix) {
+    std::vector<T> values(matrix.row(matrix.rows - 1) + matrix.width - matrix.data);
+    device_.copy_now(values.data(), matrix.data, sizeof(T) * values.size());
     return values;
   }
 
@@ -75,14 +77,15 @@ class RecordingStore final : public experts::ExpertStore {
     if (!writer_) return;
     device_.synchronize();
     const RouterOutputs router = router_(args.kind, layer);
-    const size_t width = ops::router_rows(shape_.experts);
-    const std::vector<float> terms = download(router.logit_terms, width, first_row, rows);
-    const std::vector<float> bias = download(router.bias, shape_.experts, 0, 1);
+    const size_t stride = router.logit_terms.stride;
+    const std::vector<float> terms = download(router.logit_terms.slice(first_row, rows));
+    const std::vector<float> bias = download<float>({router.bias, 1, shape_.experts});
+    const ops::View<const int32_t> picks{args.picks, args.rows, shape_.picks};
     experts::TraceRecord record{args.kind, static_cast<int>(std::ranges::find(layers_, layer) - layers_.begin()),
-                                sequences, download(args.picks, shape_.picks, first_row, rows)};
+                                sequences, download(picks.slice(first_row, rows))};
     for (size_t row = 0; std::cmp_less(row, rows); ++row) {
       const auto score = [&](size_t expert) {
-        return ops::router_score(&terms[row * width + expert * ops::kRouterTerms]) + bias[expert];
+        return ops::router_score(&terms[row * stride + expert * ops::kRouterTerms]) + bias[expert];
       };
       const float last_pick = score(record.picks[(row + 1) * shape_.picks - 1]);
       for (int expert = 0; expert < shape_.experts; ++expert) {

@@ -13,7 +13,7 @@ namespace sluice::model {
 
 // In the device's memory, as ops/route.h reads them.
 struct RouterOutputs {
-  const float* logit_terms = nullptr;  // of the rows that were routed last, each ops::router_rows() wide
+  ops::View<const float> logit_terms;  // of the rows that were routed last
   const float* bias = nullptr;
 };
 using RouterLookup = std::function<RouterOutputs(ops::RowKind kind, int layer)>;

@@ -145,7 +145,7 @@ struct Traffic {
 };
 
 // Replays the trace in steps of `rows` neighbouring tokens, with as many swaps as the link can carry in a step.
-Traffic reply_in_steps(int rows, int swaps) {
+Traffic reply_in_steps(int rows, int swaps, bool ranked = false) {
   const ExpertLayout layout{std::vector(57, kExpert), 128, 4};
   Directory directory(layout,
                       {kH200Slots, kH200Slots, memory::host_slots_without_disk(layout.count(), 128, kH200Slots)});
@@ -161,7 +161,13 @@ Traffic reply_in_steps(int rows, int swaps) {
       tally.count(picks);
       for (const int expert : tally.experts())
         traffic.misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
-      directory.observe(layer, tally.experts(), static_cast<float>(rows));
+      directory.observe(layer, tally.experts(), static_cast<float>(rows), ranked);
+      if (!ranked || first == 0) continue;
+      std::vector<int32_t> rankings;  // of the step before
+      for (int token = first - rows; token < first; ++token) {
+        std::ranges::copy(trace().ranking(token, layer), std::back_inserter(rankings));
+      }
+      directory.observe_rankings(layer, rankings);
     }
     for (int swap = 0; swap < swaps; ++swap) {
       const std::optional<Move> up = directory.promote();
@@ -186,6 +192,12 @@ TEST(Directory, MissesLittleMoreThanLruWithFewerPromotions) {
 TEST(Directory, FollowsTheTextAsCloselyWhenDraftsAreAccepted) {
   SLOW_UNDER_SANITIZERS();
   EXPECT_LT(100 * reply_in_steps(4, 40).misses / kCountedPicks, 1.1 * lru_miss_percent(kH200Slots));
+}
+
+TEST(Directory, RankingsSaveMissesThatPicksAloneDoNot) {
+  SLOW_UNDER_SANITIZERS();
+  EXPECT_LT(reply_in_steps(1, 11, true).misses, 0.85 * reply_in_steps(1, 11).misses);
+  EXPECT_LT(reply_in_steps(4, 40, true).misses, 0.9 * reply_in_steps(4, 40).misses) << "with drafts";
 }
 
 // The misses of a reply's first tokens, after a prompt that has drawn every expert through the device.

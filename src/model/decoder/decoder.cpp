@@ -239,7 +239,11 @@ void Decoder::feed_forward(const TokenChunk& chunk, int layer) {
 void Decoder::route(const TokenChunk& chunk, int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const int picks = config_.experts_per_token;
-  const ops::View<float> terms = chunk.view(activations_.router_terms, weights.router.shape.rows);
+  const int width = weights.router.shape.rows;
+  const ops::View<float> terms = chunk.kept_router_terms.data != nullptr
+                                     ? chunk.kept_router_terms.columns(layer * width, width)
+                                     : chunk.view(activations_.router_terms, width);
+  last_router_terms_ = terms;
   linear(chunk, {SiteKind::kRouter, layer}, chunk.normed, weights.router, terms, ops::LinearOutput::kFloat);
   ops::RouteArgs args{.logit_terms = terms,
                       .bias = weights.router_bias,

@@ -23,7 +23,7 @@ class Decoder {
   // Gives it bytes_needed() for chunks of up to `rows`. Others may use that memory between layers.
   void use_scratch(std::span<std::byte> memory, int rows);
   // Of the chunk and layer that were routed last.
-  const float* router_terms() const { return activations_.router_terms; }
+  ops::View<const float> router_terms() const { return last_router_terms_; }
 
   Updater& updater() { return updater_; }
 
@@ -82,6 +82,7 @@ class Decoder {
   experts::ExpertStore& experts_;
   const memory::KvCache& cache_;
   Activations activations_;
+  ops::View<const float> last_router_terms_;
   Updater updater_;
 };
 
