@@ -34,12 +34,11 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
     for (Miss& miss : misses) miss.way = MissWay::kLink;
     return backlog;
   }
-  const auto on_cpu = [&](const Miss& miss, size_t bytes) { return cpu_seconds(miss, bytes, rates); };
   // Further rows cost the CPU more than they cost the link, so the link takes the experts with most.
   std::ranges::sort(misses, std::greater(), &Miss::rows);
   const int count = static_cast<int>(misses.size());
   double cpu_time = backlog.cpu;
-  for (const Miss& miss : misses) cpu_time += on_cpu(miss, shape.bytes());
+  for (const Miss& miss : misses) cpu_time += cpu_seconds(miss, shape.bytes(), rates);
   double link_time = backlog.link;
 
   double best_time = std::numeric_limits<double>::infinity();
@@ -48,7 +47,7 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
   for (int linked = 0; linked <= count; ++linked) {
     double cpu_saved = 0;
     for (int shared = 0; shared <= std::min(ops::kStagingSlots, count - linked); ++shared) {
-      if (shared > 0) cpu_saved += on_cpu(misses[linked + shared - 1], shape.down.bytes());
+      if (shared > 0) cpu_saved += cpu_seconds(misses[linked + shared - 1], shape.down.bytes(), rates);
       const MissBacklog ends{cpu_time - cpu_saved, link_time + shared * seconds(shape.down.bytes(), rates.fetch)};
       const double time = std::max(ends.cpu, linked + shared > 0 ? ends.link : 0);
       if (time >= best_time) continue;
@@ -58,7 +57,7 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
       best_shared = shared;
     }
     if (linked == count) break;
-    cpu_time -= on_cpu(misses[linked], shape.bytes());
+    cpu_time -= cpu_seconds(misses[linked], shape.bytes(), rates);
     link_time += link_seconds(misses[linked], shape.bytes(), rates);
   }
   for (int index = 0; index < count; ++index) {

@@ -16,8 +16,8 @@
 
 namespace sluice::experts {
 
-// A step of more rows uses most of the experts, and its picks are evidence enough.
-inline constexpr int kMostRankedRows = 32;
+// A step of more rows has picks enough: with 16 streams, rankings save only 1 or 2% of synthetic routing's misses.
+inline constexpr int kMostRankedRows = 16;
 
 constexpr int ranking_size(int experts, int picks_per_row) { return std::min(8 * picks_per_row, experts); }
 
