@@ -101,10 +101,16 @@ struct OffloadOptions {
   bool adapted = false;  // calls may have an adapter's update
 };
 
+struct OffloadRows {
+  int prefill = 0;  // the most in a batch
+  int chunk = 0;    // a batch of up to so many is never cut into chunks
+  int decode = 0;
+};
+
 // The device's memory is a cache of the host's, and that of the files. Device slots fill `arena` from its end.
 std::unique_ptr<ExpertStore> make_offload_store(ops::Backend& backend, ExpertLayout layout,
                                                 const memory::ExpertTiers& tiers, const device::Arena& arena,
-                                                int chunk_rows, int decode_rows, ExpertReader reader,
+                                                const OffloadRows& rows, ExpertReader reader,
                                                 const OffloadOptions& options);
 // What that store takes of the device's memory, beside the arena.
 uint64_t offload_scratch_bytes(const ExpertLayout& layout, int decode_rows);

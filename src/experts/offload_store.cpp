@@ -84,20 +84,20 @@ struct LaneBuffers {
 class OffloadStore final : public ExpertStore {
  public:
   OffloadStore(ops::Backend& backend, ExpertLayout layout, const memory::ExpertTiers& tiers, const device::Arena& arena,
-               int chunk_rows, int decode_rows, ExpertReader reader, const OffloadOptions& options)
+               const OffloadRows& rows, ExpertReader reader, const OffloadOptions& options)
       : backend_(backend),
         device_(backend.device()),
         options_(options),
-        chunk_rows_(chunk_rows),
-        decode_rows_(decode_rows),
+        chunk_rows_(rows.chunk),
+        decode_rows_(rows.decode),
         uses_disk_(memory::host_slots_lacking(layout.count(), layout.experts, tiers) > 0),
         cache_(std::move(layout), tiers, device_.info(), &arena, std::move(reader)),
         cpu_(ops::open_cpu_backend(options.threads, kMissSpin)),
-        prefill_picks_(device_.allocate_staging(sizeof(int32_t) * chunk_rows * layout_.picks_per_row)),
+        prefill_picks_(device_.allocate_staging(sizeof(int32_t) * rows.prefill * layout_.picks_per_row)),
         prefill_slots_(device_, layout_.slots_per_layer()),
         histogram_(layout_.experts) {
     for (int lane = 0; lane < device::kMostLanes; ++lane)
-      lanes_.emplace_back(device_, layout_, lane_rows(lane, decode_rows));
+      lanes_.emplace_back(device_, layout_, lane_rows(lane, rows.decode));
   }
 
   std::vector<ExpertRead> first_reads() const override { return cache_.first_reads(); }
@@ -368,10 +368,9 @@ uint64_t offload_scratch_bytes(const ExpertLayout& layout, int decode_rows) {
 
 std::unique_ptr<ExpertStore> make_offload_store(ops::Backend& backend, ExpertLayout layout,
                                                 const memory::ExpertTiers& tiers, const device::Arena& arena,
-                                                int chunk_rows, int decode_rows, ExpertReader reader,
+                                                const OffloadRows& rows, ExpertReader reader,
                                                 const OffloadOptions& options) {
-  return std::make_unique<OffloadStore>(backend, std::move(layout), tiers, arena, chunk_rows, decode_rows,
-                                        std::move(reader), options);
+  return std::make_unique<OffloadStore>(backend, std::move(layout), tiers, arena, rows, std::move(reader), options);
 }
 
 }  // namespace sluice::experts

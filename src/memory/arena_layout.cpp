@@ -22,6 +22,10 @@ int first_slot_beyond_scratch(const ArenaLayout& layout, uint64_t scratch) {
   return scratch == 0 ? layout.tiers.fewest_device_slots : slots_from(layout, layout.scratch_offset(scratch) + 1) + 1;
 }
 
+int slots_between(const ArenaLayout& layout, int used_pages, uint64_t scratch) {
+  return std::max(slots_from(layout, used_pages * layout.page_bytes) - first_slot_beyond_scratch(layout, scratch), 0);
+}
+
 }  // namespace
 
 uint64_t ArenaLayout::bytes() const {
@@ -44,8 +48,12 @@ std::vector<bool> ArenaLayout::lent_slots(int used_pages, uint64_t scratch) cons
   return lent;
 }
 
-int ArenaLayout::spare_slots(int used_pages) const {
-  return std::max(slots_from(*this, used_pages * page_bytes) - first_slot_beyond_scratch(*this, scratch_bytes), 0);
+int ArenaLayout::spare_slots(int used_pages) const { return slots_between(*this, used_pages, scratch_bytes); }
+
+bool ArenaLayout::has_room_for(uint64_t scratch, int used_pages, int lent_host_slots) const {
+  return scratch <= scratch_bytes ||
+         (scratch <= scratch_offset(0) && used_pages * page_bytes <= scratch_offset(scratch) &&
+          lent_host_slots <= slots_between(*this, used_pages, scratch));
 }
 
 }  // namespace sluice::memory

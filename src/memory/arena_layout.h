@@ -6,7 +6,7 @@
 //   |               <- slots that are lent on demand |
 //
 // Slots count from the arena's end. The scratch lies beyond the last possible page, since pages go on growing between a
-// batch's layers.
+// batch's layers. A larger scratch may reach into the room of unused pages, but must shrink before they are used.
 
 #include <cstdint>
 #include <vector>
@@ -29,6 +29,8 @@ struct ArenaLayout {
   std::vector<bool> lent_slots(int used_pages, uint64_t scratch) const;
   // How many slots, beyond the fewest, experts have beside so many pages and the largest batch.
   int spare_slots(int used_pages) const;
+  // Whether so much scratch fits beside those pages, and leaves room for the experts of the host slots that are lent.
+  bool has_room_for(uint64_t scratch, int used_pages, int lent_host_slots) const;
 };
 
 }  // namespace sluice::memory

@@ -32,6 +32,7 @@ class BorrowedPages {
   void give_back(int page) { count_use(page, -1); }
 
   int pages_taken() const { return pages_taken_; }
+  int lent_count() const { return lent_count_; }
   std::vector<bool> lent_slots() const { return {pages_in_slot_.begin(), pages_in_slot_.end()}; }
   int64_t changes() const { return changes_; }  // to lent_slots()
 

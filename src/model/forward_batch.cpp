@@ -60,9 +60,10 @@ void ForwardBatch::assign(std::span<const TokenRun> runs, std::byte* hidden, ops
   for (const TokenRun& run : runs) sequences.insert(run.sequence);
   sequences_ = static_cast<int>(sequences.size());
 
-  int row = 0;
-  for (const TokenRun& run : runs) {
+  runs_.clear();
+  for (int row = 0; const TokenRun& run : runs) {
     const int rows = static_cast<int>(run.tokens.size());
+    runs_.push_back({{row, rows, run.first_position, run.sequence}, run.unread_rows});
     int32_t* tokens = inputs_.host() + row;
     int32_t* positions = tokens + count_;
     std::copy(run.tokens.begin(), run.tokens.end(), tokens);
@@ -76,7 +77,7 @@ void ForwardBatch::assign(std::span<const TokenRun> runs, std::byte* hidden, ops
     for (const TokenRun& run : runs) slots.insert(slots.end(), run.tokens.size(), run.adapter);
     adapters_->assign(std::move(slots));
   }
-  cut_chunks(runs);
+  cut_chunks(limits_.chunk_rows);
 }
 
 TokenChunk ForwardBatch::whole() const {
@@ -91,24 +92,23 @@ TokenChunk ForwardBatch::whole() const {
           .kept_router_terms = kept_router_terms_};
 }
 
-void ForwardBatch::cut_chunks(std::span<const TokenRun> runs) {
-  const int size = limits_.chunk_rows;
+void ForwardBatch::cut_chunks(int chunk_rows) {
   chunks_.clear();
-  for (int64_t first = 0; first < count_; first += size) {
-    chunks_.push_back(whole().slice(static_cast<int>(first), std::min<int>(size, count_ - first)));
+  for (int64_t first = 0; first < count_; first += chunk_rows) {
+    chunks_.push_back(whole().slice(static_cast<int>(first), std::min<int>(chunk_rows, count_ - first)));
   }
   if (limits_.kind != ops::RowKind::kPrefill) return;
   chunk_runs_.assign(chunks_.size(), {});
-  for (int row = 0; const TokenRun& run : runs) {
-    for (int done = 0; done < std::ssize(run.tokens);) {
-      TokenChunk& chunk = chunks_[row / size];
-      std::vector<ops::RowRun>& own = chunk_runs_[row / size];
-      const int taken = std::min(static_cast<int>(run.tokens.size()) - done, size - row % size);
-      own.push_back({row % size, taken, run.first_position + done, run.sequence});
-      chunk.rows.runs = own;
-      if (chunk.unread_rows == row % size) chunk.unread_rows += std::clamp(run.unread_rows - done, 0, taken);
+  for (const auto& [run, unread_rows] : runs_) {
+    for (int done = 0; done < run.rows;) {
+      const int index = (run.first_row + done) / chunk_rows;
+      const int first = (run.first_row + done) % chunk_rows;
+      const int taken = std::min(run.rows - done, chunk_rows - first);
+      TokenChunk& chunk = chunks_[index];
+      chunk_runs_[index].push_back({first, taken, run.first_position + done, run.sequence});
+      chunk.rows.runs = chunk_runs_[index];
+      if (chunk.unread_rows == first) chunk.unread_rows += std::clamp(unread_rows - done, 0, taken);
       done += taken;
-      row += taken;
     }
   }
 }

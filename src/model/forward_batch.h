@@ -76,6 +76,8 @@ class ForwardBatch {
   // has hidden_bytes() for the rows.
   void assign(std::span<const TokenRun> runs, std::byte* hidden, ops::View<float> kept_router_terms = {});
   void upload();
+  // Cuts it into chunks anew, which may be done between any two layers.
+  void cut_chunks(int chunk_rows);
 
   int rows() const { return count_; }
   int unread_rows() const;  // of all its chunks
@@ -90,7 +92,11 @@ class ForwardBatch {
   std::vector<int32_t> picks(int first_row, int rows) const;
 
  private:
-  void cut_chunks(std::span<const TokenRun> runs);
+  struct Run {
+    ops::RowRun rows;
+    int unread_rows = 0;
+  };
+
   TokenChunk whole() const;
 
   device::Device& device_;
@@ -99,6 +105,7 @@ class ForwardBatch {
   std::unique_ptr<RouteTable> routes_;  // or null
   int count_ = 0;
   int sequences_ = 0;
+  std::vector<Run> runs_;
   std::vector<std::vector<ops::RowRun>> chunk_runs_;
   std::vector<TokenChunk> chunks_;
   device::MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences

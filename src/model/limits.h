@@ -34,7 +34,10 @@ struct ModelLimits {
   // by calculation, about twice as much time in misses as moving it out and back does.
   int stale_rows = 2048;
   int chunk_rows = std::numeric_limits<int>::max();  // how many of a batch's rows the operations take at once
-  std::optional<memory::ExpertTiers> tiers;          // unless every expert stays on the device
+  // A batch of more rows than this takes so many at once, while unused pages have room for that scratch. It needs
+  // borrows_scratch, a lone rank and no adapters.
+  int long_chunk_rows = std::numeric_limits<int>::max();
+  std::optional<memory::ExpertTiers> tiers;  // unless every expert stays on the device
   experts::OffloadOptions offload;
   const checkpoint::DrafterCheckpoint* drafter = nullptr;  // read only while the model loads
   std::optional<int> draft_depth;                          // for requests that give none

@@ -123,8 +123,9 @@ std::unique_ptr<experts::ExpertStore> Model::make_store(const checkpoint::Checkp
   if (tiers.device_slots == 0)
     return experts::make_paged_store(backend_, std::move(layout), tiers.host_slots, std::move(reader));
   limits_.offload.adapted = limits_.adapters && limits_.adapters->room().expert_rank > 0;
-  return experts::make_offload_store(backend_, std::move(layout), tiers, arena_, chunk_rows(limits_),
-                                     limits_.decode_rows, std::move(reader), limits_.offload);
+  return experts::make_offload_store(backend_, std::move(layout), tiers, arena_,
+                                     {limits_.prefill_rows, chunk_rows(limits_), limits_.decode_rows},
+                                     std::move(reader), limits_.offload);
 }
 
 std::unique_ptr<experts::ExpertStore> Model::with_recorder(const checkpoint::Checkpoint& checkpoint,
@@ -149,7 +150,32 @@ std::vector<int32_t> Model::picks(ops::RowKind kind, int first_row, int rows) co
 
 void Model::claim_pages(int pages) {
   if (pages != loans_.pages && peers_.listener != nullptr) peers_.listener->claim_pages(pages);
-  borrow({pages, loans_.scratch_bytes, borrowed_pages_ ? borrowed_pages_->changes() : 0});
+  uint64_t scratch_bytes = loans_.scratch_bytes;
+  if (!has_room_for(scratch_bytes, pages)) {
+    scratch_bytes = place_scratch(chunk_rows(limits_));
+    prefill_.cut_chunks(chunk_rows(limits_));
+  }
+  borrow({pages, scratch_bytes, borrowed_pages_ ? borrowed_pages_->changes() : 0});
+}
+
+bool Model::has_room_for(uint64_t scratch_bytes, int pages) const {
+  return arena_layout_.has_room_for(scratch_bytes, pages, borrowed_pages_ ? borrowed_pages_->lent_count() : 0);
+}
+
+uint64_t Model::place_scratch(int chunk_rows) {
+  const uint64_t bytes = prefill_scratch_.loan_bytes(chunk_rows);
+  prefill_scratch_.place(chunk_rows, arena_, arena_layout_.scratch_offset(bytes));
+  prefill_decoder_.use_scratch(prefill_scratch_.layer(), prefill_scratch_.chunk_rows());
+  return bytes;
+}
+
+void Model::try_long_chunks() {
+  const int rows = limits_.long_chunk_rows;
+  if (prefill_.rows() <= rows || prefill_scratch_.chunk_rows() == rows) return;
+  claim_pages();
+  if (!has_room_for(prefill_scratch_.loan_bytes(rows), loans_.pages)) return;
+  borrow({loans_.pages, place_scratch(rows), loans_.host_changes});
+  prefill_.cut_chunks(rows);
 }
 
 void Model::borrow(const Loans& loans) {
@@ -318,11 +344,10 @@ void Model::tap(const TokenChunk& chunk, int layer) {
 }
 
 void Model::follow_prefill(std::span<const TokenRun> runs) {
-  const uint64_t scratch_bytes = prefill_scratch_.begin(count_rows(runs), media_ && media_->is_in(runs));
-  prefill_scratch_.place(arena_, arena_layout_.scratch_offset(scratch_bytes));
+  prefill_scratch_.begin(count_rows(runs), media_ && media_->is_in(runs));
+  const uint64_t scratch_bytes = place_scratch(chunk_rows(limits_));
   prefill_.assign(runs, prefill_scratch_.hidden());
   borrow({loans_.pages, scratch_bytes, loans_.host_changes});
-  prefill_decoder_.use_scratch(prefill_scratch_.layer(), prefill_scratch_.chunk_rows());
   if (drafter_) drafter_->context().begin_prefill(prefill_scratch_.draft_sums());
   experts_->begin_prefill(prefill_.rows(), skips_unread_rows_ ? prefill_.unread_rows() : 0);
   prefill_.upload();
@@ -366,6 +391,7 @@ void Model::abandon_prefill() {
 bool Model::advance_prefill() {
   if (peers_.listener != nullptr) peers_.listener->advance_prefill();
   const int tick = next_prefill_tick_.value();
+  try_long_chunks();
   prefill_scratch_.run([&] { queue_tick(prefill_, prefill_decoder_, tick); });
   wait();
   experts_->end_prefill_layer();

@@ -100,6 +100,9 @@ class Model {
   };
 
   void borrow(const Loans& loans);
+  bool has_room_for(uint64_t scratch_bytes, int pages) const;
+  uint64_t place_scratch(int chunk_rows);  // returns how much of it is to be borrowed
+  void try_long_chunks();
   void begin_step(std::span<const TokenRun> runs);
   void queue_step();
   void queue_inputs();

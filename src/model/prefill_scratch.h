@@ -26,9 +26,11 @@ class PrefillScratch {
   PrefillScratch(ops::Backend& backend, const checkpoint::ModelConfig& config, const checkpoint::RankShard& shard,
                  const Largest& largest);
 
-  // Sizes the parts for a batch, and returns how many bytes it must borrow.
-  uint64_t begin(int rows, bool has_media);
-  void place(const device::Arena& arena, uint64_t offset);
+  void begin(int rows, bool has_media);
+  // How much that batch must borrow, if it is cut into chunks of so many rows.
+  uint64_t loan_bytes(int chunk_rows) const;
+  // Puts the loan at `offset`. As long as it ends at the same place, what one layer hands to the next stays put.
+  void place(int chunk_rows, const device::Arena& arena, uint64_t offset);
 
   int chunk_rows() const { return operations_.prefill_rows; }
   std::byte* hidden() const { return at(kHidden); }  // for the ForwardBatch
@@ -47,17 +49,20 @@ class PrefillScratch {
   }
 
  private:
-  enum Part { kHidden, kDraftSums, kLayer, kOperations, kParts };
+  enum Part { kOperations, kLayer, kDraftSums, kHidden, kParts };
   using Sizes = std::array<uint64_t, kParts>;
   static Sizes sizes_of(const ops::Backend& backend, const checkpoint::ModelConfig& config,
                         const checkpoint::RankShard& shard, const Largest& batch);
+  Largest in_chunks(int chunk_rows) const;
   std::byte* at(Part part) const;
 
   ops::Backend& backend_;
   const checkpoint::ModelConfig& config_;
   const checkpoint::RankShard& shard_;
   Largest largest_;
-  ops::OpLimits operations_;  // of the batch, as are the sizes
+  int rows_ = 0;  // of the batch, as are the next three
+  bool has_media_ = false;
+  ops::OpLimits operations_;
   Sizes sizes_;
   device::Arena own_;
   const device::Arena* arena_ = &own_;

@@ -51,7 +51,7 @@ class Store : public ops::BackendTest {
     faulty_->pinned.clear();
     tiers_ = tiers;
     arena_ = {faulty_->device(), tiers.device_slots * layout().slot_bytes(), layout().slot_bytes()};
-    store_ = make_offload_store(*faulty_, layout(), tiers, arena_, kRigRows, kRigRows,
+    store_ = make_offload_store(*faulty_, layout(), tiers, arena_, {kRigRows, kRigRows, kRigRows},
                                 experts_->reader(std::move(before_read)),
                                 {.threads = 2, .rates = rates, .lanes = lanes_, .timeout = timeout_});
     experts_->load(device(), *store_);

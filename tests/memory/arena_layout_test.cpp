@@ -42,6 +42,24 @@ TEST(ArenaLayout, LendsExactlyTheSlotsThatPagesOrScratchOverlap) {
   }
 }
 
+// Ten pages of 1,024 bytes, the planned scratch of 2,048, and four slots of 512 that are never lent.
+TEST(ArenaLayout, ALargerScratchFitsOnlyInRoomThatNeitherPagesNorTheirDisplacedExpertsNeed) {
+  const ArenaLayout layout{.pages = 10,
+                           .page_bytes = 1024,
+                           .scratch_bytes = 2048,
+                           .tiers = {28, 4, 40},
+                           .layer_experts = 4,
+                           .slot_bytes = 512};
+  EXPECT_TRUE(layout.has_room_for(2048, 10, 0));
+  EXPECT_FALSE(layout.has_room_for(2304, 10, 0));
+  EXPECT_TRUE(layout.has_room_for(5120, 7, 0));
+  EXPECT_FALSE(layout.has_room_for(5120, 8, 0));
+  EXPECT_TRUE(layout.has_room_for(5120, 5, 4));
+  EXPECT_FALSE(layout.has_room_for(5120, 5, 5));
+  EXPECT_TRUE(layout.has_room_for(12288, 0, 0));
+  EXPECT_FALSE(layout.has_room_for(20480, 0, 0));
+}
+
 // A page is five ninths of a slot, as the release's is. The host's slots are in pieces of seven.
 class Borrowing : public testing::Test {
  protected:

@@ -99,6 +99,41 @@ TEST_P(Placement, SanitizePrefillTakesItsScratchFromExperts) {
   EXPECT_EQ(done.displaced, 16);
 }
 
+// After the first layer every page is taken and filled, and after the second they are freed again.
+TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
+  const std::vector<TokenId> tokens = random_tokens(120, 1);
+  const std::vector runs{run_of(tokens, 0, 70, 0), run_of(tokens, 0, 50, 1)};
+  const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_).prompt(runs);
+  ModelLimits limits = kTestLimits;
+  limits.prefill_rows = 120;
+  limits.chunk_rows = 25;
+  limits.long_chunk_rows = 60;
+  limits.tiers = {.device_slots = 24, .fewest_device_slots = 8, .host_slots = 24};
+  limits.offload.rates = kBalanced;
+  limits.borrows_scratch = true;
+  ForcedModel forced(backend(), *checkpoint_, limits);
+  Model& model = forced.model();
+  memory::KvCache& cache = model.cache();
+  const std::vector filled(cache.layout().bytes(), std::byte{0xFF});
+  std::vector<int> taken;
+  std::vector<uint64_t> chunks;  // of each layer, which the pulse counts
+  uint64_t pulse = model.pulse();
+  const auto between_layers = [&] {
+    chunks.push_back(model.pulse() - std::exchange(pulse, model.pulse()));
+    for (const int page : std::exchange(taken, {})) {
+      std::vector<std::byte> saved(filled.size());
+      device().copy_now(saved.data(), cache.address(page), saved.size());
+      EXPECT_TRUE(saved == filled) << "page " << page;
+      cache.free_page(page);
+    }
+    while (chunks.size() == 1 && cache.free_pages() > 0) taken.push_back(cache.take_page());
+    model.claim_pages();
+    for (const int page : taken) device().copy_now(cache.address(page), filled.data(), filled.size());
+  };
+  EXPECT_TRUE(same_rows(forced.prompt(runs, between_layers), expected));
+  EXPECT_EQ(chunks, (std::vector<uint64_t>{2, 5, 2}));
+}
+
 TEST_P(Placement, PagesTakeTheirMemoryFromExperts) {
   SLOW_UNDER_SANITIZERS();
   borrows_scratch_ = false;
@@ -304,19 +339,49 @@ TEST_P(PlacementOnCpu, HeatDecaysByTheTokensOfEachSequence) {
 INSTANTIATE_TEST_SUITE_P(, PlacementOnCpu, testing::Values("cpu"), ops::backend_case_name);
 
 // At the release's widths, where a miss is split among many threads and blocks.
-class PlacementOnGpu : public Placement {};
+class PlacementOnGpu : public Placement {
+ protected:
+  void SetUp() override {
+    Placement::SetUp();
+    if (IsSkipped()) return;
+    if (!is_fast()) GTEST_SKIP() << "too slow without a GPU";
+    checkpoint::SyntheticSpec wide = spec();
+    wide.hidden_width = 6144;
+    wide.expert_width = 3072;
+    checkpoint_ = checkpoint::make_synthetic_checkpoint(wide);
+  }
+};
 
 TEST_P(PlacementOnGpu, AtTheRealWidths) {
-  if (!is_fast()) GTEST_SKIP() << "too slow without a GPU";
-  checkpoint::SyntheticSpec wide = spec();
-  wide.hidden_width = 6144;
-  wide.expert_width = 3072;
-  checkpoint_ = checkpoint::make_synthetic_checkpoint(wide);
   const ExpertCounters done = expect_same_bits(kHalf, kBalanced);
   for (const int64_t count : {done.shared, done.on_cpu, done.over_link, done.write_backs}) EXPECT_GT(count, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(, PlacementOnGpu, testing::Values("cuda", "cuda_eager", "vulkan"), ops::backend_case_name);
+
+class LongChunks : public PlacementOnGpu {};
+
+TEST_P(LongChunks, OfTheRealLength) {
+  const std::vector<TokenId> tokens = random_tokens(16500, 1);
+  TokenRun run = run_of(tokens, 0, 16500, 0);
+  run.unread_rows = 16300;
+  ModelLimits limits = kTestLimits;
+  limits.prefill_rows = limits.window = 16500;
+  limits.pages = 129;
+  limits.chunk_rows = 2048;
+  const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_, limits).prompt({run});
+  limits.pages = 8000;
+  limits.long_chunk_rows = 16384;
+  limits.tiers = kHalf;
+  limits.offload.rates = kBalanced;
+  limits.borrows_scratch = true;
+  ForcedModel forced(backend(), *checkpoint_, limits);
+  const uint64_t pulse = forced.model().pulse();
+  EXPECT_TRUE(same_rows(forced.prompt({run}), expected));
+  EXPECT_EQ(forced.model().pulse() - pulse, 4 * 2) << "one for each chunk of each layer";
+}
+
+INSTANTIATE_TEST_SUITE_P(, LongChunks, testing::Values("cuda", "cuda_portable"), ops::backend_case_name);
 
 }  // namespace
 }  // namespace sluice::model

@@ -13,6 +13,9 @@ namespace {
 
 constexpr int kGpuChunkRows = 8192;
 constexpr int kCpuChunkRows = 512;
+// Each expert then gets twice the rows, so less of its matmuls is padding. The plan keeps no room for this scratch,
+// which would shorten the window.
+constexpr int kLongChunkRows = 2 * kGpuChunkRows;
 // A prefill batch whose experts have to be fetched takes enough rows for their GEMMs to hide the copies.
 constexpr int kChunksInTieredBatch = 4;
 // A pipeline's batch is as long, in smaller chunks, since its stages are all at work only once each has had a chunk.
@@ -365,6 +368,11 @@ model::ModelLimits planned_limits(const checkpoint::Checkpoint& own, const Engin
   limits.idle_pages = plan.idle_pages;
   limits.tiers = plan.tiers;
   limits.cached_expert_adapters = plan.cached_expert_adapters;
+  // A prefill that waits for the disk, or a small GPU's for the link, would only lose by displacing more experts.
+  const bool waits_for_experts = required.low_vram || uses_disk(required.memory, plan);
+  if (limits.borrows_scratch && !waits_for_experts && options.ranks.ranks() == 1 && !limits.adapters) {
+    limits.long_chunk_rows = kLongChunkRows;
+  }
   return limits;
 }
 

@@ -6,14 +6,14 @@ namespace sluice::model {
 namespace {
 
 // Enough prefill rows to fill a GPU, with little scratch.
-constexpr int kRowsAtOnce = 2048;
+int rows_at_once(const DraftLimits& limits) { return std::min(limits.chunk_rows, 2048); }
 
 }  // namespace
 
 DraftContext::Arrays DraftContext::lay_out(const checkpoint::DrafterConfig& config, const DraftLimits& limits,
                                            BumpAllocator& allocator) {
   const size_t width = config.hidden_width;
-  const size_t rows = std::max(std::min(limits.chunk_rows, kRowsAtOnce), limits.decode_rows);
+  const size_t rows = std::max(rows_at_once(limits), limits.decode_rows);
   return {.decode_sums = allocator.take<Bf16>(limits.decode_rows * width),
           .kept = allocator.take<Bf16>(config.taps.size() * limits.decode_rows * width),
           .term = allocator.take<Bf16>(rows * width),
@@ -57,8 +57,9 @@ void DraftContext::tap(const TokenChunk& chunk, int layer) {
                                            kept(index) + ptrdiff_t{chunk.first_row} * config_.hidden_width});
   }
   const ptrdiff_t width = config_.hidden_width;
-  for (int done = 0; done < all.count; done += kRowsAtOnce) {
-    fuse({all.kind, std::min(all.count - done, kRowsAtOnce), all.positions + done, all.sequences + done}, index,
+  const int most = rows_at_once(limits_);
+  for (int done = 0; done < all.count; done += most) {
+    fuse({all.kind, std::min(all.count - done, most), all.positions + done, all.sequences + done}, index,
          chunk.residual.row(done), prefill_sums_ + (chunk.first_row + done) * width);
   }
 }

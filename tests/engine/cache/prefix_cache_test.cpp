@@ -473,6 +473,7 @@ class StalePages : public Caching {
                               .host_pages = host_pages,
                               .stale_rows = 10,
                               .chunk_rows = 64,
+                              .long_chunk_rows = 128,
                               .tiers = memory::ExpertTiers{140, 140, memory::host_slots_without_disk(384, 128, 140)},
                               .offload = {.rates = experts::MissRates{.link = 1}},
                               .borrows_scratch = true};

@@ -272,6 +272,31 @@ TEST_P(Drafts, EqualPlainDecodingAfterAnImage) {
   EXPECT_TRUE(rounds_ended_in_every_way());
 }
 
+TEST_P(Drafts, SanitizeAreTheSameAfterAnImageInLongChunks) {
+  const GenerationRequest seeing =
+      with_media(hot(100, 12, 1), checkpoint_.edited.tower->settings.input, noise(4, 6, 1), 50);
+  const auto converse = [&](int long_chunk_rows) {
+    start_with(checkpoint::DrafterKind::kDspark,
+               {.prefill_rows = 128,
+                .sequences = 1,
+                .window = 256,
+                .pages = 40,
+                .chunk_rows = 32,
+                .long_chunk_rows = long_chunk_rows,
+                .tiers = memory::ExpertTiers{8, 8, 16},
+                .offload = experts::OffloadOptions{.rates = experts::MissRates{.link = 1}},
+                .media_rows = 64,
+                .borrows_scratch = true});
+    const uint64_t pulse = model_->pulse();
+    const Transcript drafted = alone(seeing);
+    return std::pair(std::pair(drafted, drafts().accepted), model_->pulse() - pulse);
+  };
+  const auto [usual, usual_pulses] = converse(128);
+  const auto [in_long_chunks, pulses] = converse(64);
+  EXPECT_TRUE(in_long_chunks == usual);
+  EXPECT_EQ(usual_pulses - pulses, (4 - 2) * checkpoint_.config().layers.size()) << "one for each chunk of each layer";
+}
+
 TEST_P(Drafts, SanitizeBothDrafters) {
   for (const checkpoint::DrafterKind kind : kKinds) {
     const ops::CacheFormat format =

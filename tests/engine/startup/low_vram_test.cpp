@@ -84,6 +84,19 @@ TEST_F(LowVramPlan, CannotBeForcedWhereItWouldFreeNothing) {
   EXPECT_TRUE(fails_with([&] { find(2 * kGiB, /*unified=*/true); }, {"--low-vram on", "memory of its own"}));
 }
 
+TEST_F(LowVramPlan, HasNoLongChunksWhereAnOffloadedPlanDoes) {
+  const auto long_chunk_rows = [&] {
+    const EngineRequirements required = find(2 * kGiB);
+    return planned_limits(*checkpoint_, options_, required, memory::plan_memory(required.memory)).long_chunk_rows;
+  };
+  options_.max_model_len = 1024;
+  options_.gpu_expert_percent = 50;
+  EXPECT_EQ(long_chunk_rows(), 16384);
+  options_.gpu_expert_percent.reset();
+  options_.low_vram = LowVramUse::kOn;
+  EXPECT_EQ(long_chunk_rows(), INT_MAX);
+}
+
 TEST_F(LowVramPlan, TheModelStaysWithinIt) {
   SLOW_UNDER_SANITIZERS();
   options_.low_vram = LowVramUse::kOn;
