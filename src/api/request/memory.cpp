@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "api/errors.h"
@@ -12,7 +13,7 @@ namespace {
 
 // Larger reservations must leave an eighth of the memory free, so that they cannot shut out everyday requests.
 constexpr uint64_t kSmallReservationBytes = kMiB;
-// Returning memory to the system takes about a millisecond, which only a larger request can spare.
+// Returning memory to the system takes about a millisecond, so small requests share that.
 constexpr uint64_t kBytesWorthReturning = 8 * kMiB;
 
 }  // namespace
@@ -24,14 +25,15 @@ void RequestMemory::Reservation::reserve(uint64_t bytes) {
   while (used - bytes_ + bytes <= most) {
     if (!memory_.used_.compare_exchange_weak(used, used - bytes_ + bytes)) continue;
     bytes_ = bytes;
+    peak_ = std::max(peak_, bytes);
     return;
   }
   memory_.used_ -= std::exchange(bytes_, 0);
   if (bytes > most) {
     throw ApiError(413,
-                   fmt::format("the request needs at least {} of memory, and one request may have {}, which is 7/8 of "
-                               "the server's --request-memory",
-                               format_bytes(bytes), format_bytes(most)),
+                   fmt::format("the request needs at least {} of memory, and one request may have only 7/8 of the "
+                               "server's --request-memory, which is {}",
+                               format_bytes(bytes), format_bytes(memory_.most_)),
                    "request_too_large");
   }
   throw ApiError(429,
@@ -41,10 +43,12 @@ void RequestMemory::Reservation::reserve(uint64_t bytes) {
 }
 
 void RequestMemory::Reservation::shrink_to(uint64_t bytes) {
-  if (bytes >= bytes_) return;
-  const uint64_t freed = std::exchange(bytes_, bytes) - bytes;
-  if (freed >= kBytesWorthReturning) platform::return_freed_memory();
-  memory_.used_ -= freed;
+  bytes = std::min(bytes, bytes_);
+  if ((memory_.unreturned_ += std::exchange(peak_, bytes) - bytes) >= kBytesWorthReturning) {
+    memory_.unreturned_ = 0;
+    platform::return_freed_memory();
+  }
+  memory_.used_ -= std::exchange(bytes_, bytes) - bytes;
 }
 
 }  // namespace sluice::api

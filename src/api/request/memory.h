@@ -38,6 +38,7 @@ class RequestMemory {
     RequestMemory& memory_;
     uint64_t bytes_ = 0;
     uint64_t kept_ = 0;
+    uint64_t peak_ = 0;  // since it last shrank: a refusal gives up its bytes before that memory has been freed
   };
 
   explicit RequestMemory(uint64_t bytes = 2 * kGiB) : most_(bytes) {}
@@ -49,6 +50,7 @@ class RequestMemory {
  private:
   uint64_t most_;
   std::atomic<uint64_t> used_ = 0;
+  std::atomic<uint64_t> unreturned_ = 0;  // freed, but perhaps still with the threads' allocators
 };
 
 }  // namespace sluice::api

@@ -171,6 +171,23 @@ def test_memory_goes_back_after_long_histories(server):
     assert resident(server, "VmRSS") - before < peak / 2
 
 
+@pytest.mark.uninstrumented
+def test_short_histories_leave_no_memory_with_each_thread(server):
+    history = {"messages": [USER] * 2000}
+    before = resident(server, "VmRSS")
+    with ThreadPoolExecutor(16) as pool:
+        assert set(pool.map(lambda _: send(server, "/tokenize", history)[0], range(32))) == {200}
+    wait_until(lambda: resident(server, "VmRSS") - before < 24 * MIB, "the memory was kept")  # 16 threads would keep 70
+
+
+@pytest.mark.uninstrumented
+def test_memory_goes_back_after_a_request_that_outgrew_its_share(server):
+    before = resident(server, "VmRSS")
+    statuses, peak = growth(server, (CHAT, {"messages": [USER] * 400_000}))
+    assert statuses == {413}
+    wait_until(lambda: resident(server, "VmRSS") - before < peak / 4, "the memory was kept")
+
+
 def test_images_and_text_are_answered_while_videos_are_held(scripted, tmp_path, monkeypatch):
     """Eight of these videos take every thread for videos, and all but 12 MB of their decoders' memory."""
     clip = tmp_path / "clip.mp4"
