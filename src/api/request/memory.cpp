@@ -44,7 +44,8 @@ void RequestMemory::Reservation::reserve(uint64_t bytes) {
 
 void RequestMemory::Reservation::shrink_to(uint64_t bytes) {
   bytes = std::min(bytes, bytes_);
-  if ((memory_.unreturned_ += std::exchange(peak_, bytes) - bytes) >= kBytesWorthReturning) {
+  memory_.unreturned_ += std::exchange(peak_, bytes) - bytes;
+  if (memory_.unreturned_ >= kBytesWorthReturning) {
     memory_.unreturned_ = 0;
     platform::return_freed_memory();
   }
