@@ -9,17 +9,13 @@ class ForcedRouting::Table final : public model::RouteTable {
  public:
   Table(const ForcedRouting& routing, device::Device& device, const checkpoint::RankShard& own,
         device::Collectives* collectives, ops::RowKind kind, int max_rows)
-      : lookup_(routing.lookup_),
-        config_(routing.whole_.config()),
-        collectives_(collectives),
-        kind_(kind),
-        ranking_size_(kind == ops::RowKind::kDecode ? experts::ranking_size(config_.experts, config_.experts_per_token)
-                                                    : 0) {
+      : lookup_(routing.lookup_), config_(routing.whole_.config()), collectives_(collectives), kind_(kind) {
     for (int rank = 0; rank < (own.rank == 0 ? own.layout.ranks() : 1); ++rank) {
       const checkpoint::RankShard shard = rank == 0 ? own : checkpoint::shard_of(routing.whole_, own.layout, rank);
       const int layers =
           shard.stages.empty() ? static_cast<int>(config_.layers.size()) : shard.stages[shard.stage()].count;
-      parts_.push_back({shard, layers, {device, words_in_row(layers) * max_rows}});
+      parts_.push_back(
+          {shard, layers, {device, std::max(words(layers, max_rows), words(layers, experts::kMostRankedRows))}});
     }
   }
 
@@ -63,23 +59,29 @@ class ForcedRouting::Table final : public model::RouteTable {
   };
 
   ptrdiff_t index(int layer, ptrdiff_t row) const { return (layer * rows_ + row) * config_.experts_per_token; }
-  size_t words_in_row(size_t layers) const { return layers * (2 * config_.experts_per_token + ranking_size_); }
-  uint64_t bytes(const Part& part) const { return sizeof(int32_t) * words_in_row(part.layers) * rows_; }
+  int ranking_size(size_t rows) const {
+    return kind_ == ops::RowKind::kDecode && rows <= experts::kMostRankedRows ? config_.experts : 0;
+  }
+  size_t words(size_t layers, size_t rows) const {
+    return layers * rows * (2 * config_.experts_per_token + ranking_size(rows));
+  }
+  uint64_t bytes(const Part& part) const { return sizeof(int32_t) * words(part.layers, rows_); }
 
   void fill(Part& part, const model::TokenRun& run, const ForcedPicks& forced, ptrdiff_t first_row) {
     const ops::RouteArgs own{.first_own = part.shard.experts.first, .own_experts = part.shard.experts.count};
     const auto weight = static_cast<int32_t>(float_bits(config_.routed_scale / config_.experts_per_token));
+    const int ranks = ranking_size(rows_);
     for (int layer = 0; layer < part.layers; ++layer) {
       int32_t* picks = part.words.host() + index(layer, first_row);
       int32_t* weights = part.words.host() + index(part.layers + layer, first_row);
-      int32_t* rankings = part.words.host() + index(2 * part.layers, 0) + (layer * rows_ + first_row) * ranking_size_;
+      int32_t* rankings = part.words.host() + index(2 * part.layers, 0) + (layer * rows_ + first_row) * ranks;
       for (int row = 0; row < std::ssize(run.tokens); ++row) {
         const std::span ranking = forced.ranking(run.first_position + row, part.shard.first_layer() + layer);
         for (const int expert : ranking.first(config_.experts_per_token)) {
           *picks = own.own_place(expert);
           *weights++ = *picks++ == own.own_experts ? 0 : weight;
         }
-        for (int rank = 0; rank < ranking_size_; ++rank) {
+        for (int rank = 0; rank < ranks; ++rank) {
           *rankings++ = rank < std::ssize(ranking) ? own.own_place(ranking[rank]) : own.own_experts;
         }
       }
@@ -90,7 +92,6 @@ class ForcedRouting::Table final : public model::RouteTable {
   const checkpoint::ModelConfig& config_;
   device::Collectives* collectives_;
   ops::RowKind kind_;
-  int ranking_size_;
   std::vector<Part> parts_;  // this rank's, and on rank 0 the others' too
   ptrdiff_t rows_ = 0;
 };

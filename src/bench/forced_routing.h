@@ -14,7 +14,7 @@ namespace sluice::bench {
 // do not route as trained ones do. Positions past the last start again from the first.
 class ForcedPicks {
  public:
-  // Only decode has a use for runners-up (experts/ranking.h), so the positions before `first_decoded` have none.
+  // Only decode has a use for runners-up (experts/forecaster.h), so the positions before `first_decoded` have none.
   ForcedPicks(int positions, int layers, int picks, int runners_up = 0, int first_decoded = 0)
       : positions_(positions),
         picks_(picks),

@@ -4,10 +4,13 @@
 #include <climits>
 #include <deque>
 #include <list>
+#include <utility>
 
 #include "base/fail.h"
 #include "experts/directory.h"
 #include "experts/expert_store.h"
+#include "experts/forecaster.h"
+#include "experts/ranking.h"
 
 namespace sluice::bench {
 namespace {
@@ -52,10 +55,7 @@ class CacheReplay {
     for (const int32_t expert : record.picks) lru_.use(layout_.id(record.layer, expert));
   }
 
-  // As in the server, a step's rankings come during the next.
-  void decode(int layer, std::span<const int32_t> used, const experts::StepSize& step,
-              std::span<const int32_t> last_rankings) {
-    if (!last_rankings.empty()) directory_.observe_rankings(layer, last_rankings);
+  void decode(int layer, std::span<const int32_t> used, const experts::StepSize& step) {
     directory_.observe(layer, used, step.tokens_per_sequence(), step.ranked);
     for (const int32_t expert : used) {
       result_.misses += directory_[layout_.id(layer, expert)].on_device() ? 0 : 1;
@@ -65,6 +65,7 @@ class CacheReplay {
 
   void settle() { promote(INT_MAX); }
   void end_step(int most_promotions) { result_.promotions += promote(most_promotions); }
+  experts::Directory& directory() { return directory_; }
   const ReplayResult& result() const { return result_; }
 
  private:
@@ -84,18 +85,60 @@ class CacheReplay {
   ReplayResult result_;
 };
 
-std::vector<int32_t> rankings_of(const experts::TraceRecord& record, const experts::TraceShape& shape) {
-  const size_t size = experts::ranking_size(shape.experts, shape.picks);
-  const size_t rows = record.margins.size() / shape.experts;
-  std::vector<int32_t> rankings(rows * size);
-  std::vector<float> scores(shape.experts);
-  for (size_t row = 0; row < rows; ++row) {
-    const std::span margins = std::span(record.margins).subspan(row * shape.experts, shape.experts);
-    std::ranges::transform(margins, scores.begin(), [](Bf16 margin) { return to_float(margin); });
-    experts::rank_experts(scores, std::span(rankings).subspan(row * size, size));
+// A trace does not tell its sequences apart. So a step's rows are dealt evenly to those of the step before, and all of
+// them count as new after a prompt, or once their number has changed.
+class ForecastReplay {
+ public:
+  explicit ForecastReplay(const experts::ExpertLayout& layout) : layout_(layout), forecaster_(layout) {}
+
+  void restart_sequences() { restarts_ = true; }
+
+  void add_layer(const experts::TraceRecord& record, const experts::StepSize& step) {
+    if (step.sequences != step_.sequences || !step.ranked) restart_sequences();
+    step_ = step;
+    if (!step.ranked) return;
+    std::vector<float> scores(layout_.experts);
+    for (std::span margins = record.margins; !margins.empty(); margins = margins.subspan(scores.size())) {
+      std::ranges::transform(margins.first(scores.size()), scores.begin(),
+                             [](Bf16 margin) { return to_float(margin); });
+      rankings_.resize(rankings_.size() + scores.size());
+      experts::rank_experts(scores, std::span(rankings_).last(scores.size()));
+    }
   }
-  return rankings;
-}
+
+  // Every cache has the same counts, since those do not depend on where the experts are.
+  void end_step(std::deque<CacheReplay>& caches) {
+    const std::vector<int32_t> rankings = std::exchange(rankings_, {});
+    if (!step_.ranked || std::ssize(rankings) != int64_t{step_.rows} * layout_.id_count()) return;
+    if (std::exchange(restarts_, false)) first_sequence_ = experts::kMostRankedRows - first_sequence_;
+    std::vector<ops::RowRun> runs;
+    for (int sequence = 0; sequence < step_.sequences; ++sequence) {
+      const int first = sequence * step_.rows / step_.sequences;
+      runs.push_back({first, (sequence + 1) * step_.rows / step_.sequences - first, 0, first_sequence_ + sequence});
+    }
+    chances_ = forecaster_.forecast(runs, rankings, [&] {
+      std::vector<float> counts;
+      for (CacheReplay& cache : caches) counts = cache.directory().take_counts();
+      return counts;
+    });
+  }
+
+  // As in the server, a step's forecast comes only during the next.
+  void begin_step(std::deque<CacheReplay>& caches) {
+    if (chances_.empty()) return;
+    for (CacheReplay& cache : caches) cache.directory().set_forecast(chances_);
+    chances_ = {};
+  }
+
+ private:
+  const experts::ExpertLayout& layout_;
+  experts::PickForecaster forecaster_;
+  experts::StepSize step_;
+  bool restarts_ = false;
+  int first_sequence_ = 0;  // which alternates, since the forecaster knows only the last step's sequences
+  std::vector<int32_t> rankings_;
+  std::span<const float> chances_;
+};
 
 }  // namespace
 
@@ -115,7 +158,7 @@ ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int
     caches.emplace_back(layout, percent, std::max(layout.count() * percent / 100, fewest_slots)).settle();
   }
   experts::ExpertHistogram histogram(shape.experts);
-  std::vector<std::vector<int32_t>> last_rankings(shape.layers);
+  ForecastReplay forecasts(layout);
   for (experts::TraceRecord record; reader.read(record);) {
     const bool last_layer = record.layer + 1 == shape.layers;
     if (record.kind == ops::RowKind::kPrefill) {
@@ -123,6 +166,7 @@ ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int
         cache.prefill(record);
         if (last_layer) cache.settle();
       }
+      if (last_layer) forecasts.restart_sequences();
       continue;
     }
     histogram.count(record.picks);
@@ -131,11 +175,13 @@ ReplayReport replay_trace(const std::filesystem::path& path, std::span<const int
         .rows = rows, .sequences = record.sequences, .ranked = rows <= experts::kMostRankedRows};
     report.uses += std::ssize(histogram.experts());
     report.steps += last_layer ? 1 : 0;
+    if (record.layer == 0) forecasts.begin_step(caches);
     for (CacheReplay& cache : caches) {
-      cache.decode(record.layer, histogram.experts(), step, last_rankings[record.layer]);
+      cache.decode(record.layer, histogram.experts(), step);
       if (last_layer) cache.end_step(report.most_promotions);
     }
-    last_rankings[record.layer] = step.ranked ? rankings_of(record, shape) : std::vector<int32_t>();
+    forecasts.add_layer(record, step);
+    if (last_layer) forecasts.end_step(caches);
   }
   if (report.steps == 0) fail("{} has no decode step: record a reply of several tokens", path.string());
   for (const CacheReplay& cache : caches) report.results.push_back(cache.result());

@@ -8,7 +8,6 @@
 #include <numeric>
 
 #include "base/numeric.h"
-#include "experts/ranking.h"
 
 namespace sluice::bench {
 namespace {
@@ -59,8 +58,7 @@ struct Terms {
 
 ForcedPicks synthetic_routing(const RoutingShape& shape, const RoutingScript& script, ThreadPool& pool, int variant) {
   const int positions = script.positions;
-  const int runners_up = experts::ranking_size(shape.experts, shape.picks) - shape.picks;
-  ForcedPicks picks(positions, shape.layers, shape.picks, runners_up, script.first_decoded);
+  ForcedPicks picks(positions, shape.layers, shape.picks, shape.experts - shape.picks, script.first_decoded);
   const Drift slow(235);
   const Drift fast(4.9F);
   pool.for_each(shape.layers, [&](int64_t layer, int /*thread*/) {

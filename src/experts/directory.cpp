@@ -13,18 +13,20 @@ namespace {
 // Heat is for this many tokens, so it is about the number of misses that an absent expert will cause. Counted from
 // picks alone, it falls to 1/e in as many.
 constexpr float kHeatTokens = 100;
-// Rankings are less noisy than picks, so they are averaged over fewer tokens, and follow the text more closely.
-constexpr float kRankedTokens = 50;
-constexpr float kRankingsShare = 0.8F;
+// This much of a pick still counts beside a forecast, so that a conversation that waits on a tool keeps some heat.
+constexpr float kLastingShare = 0.05F;
 // Keeps heat, which is multiplied at every step, out of the slow subnormal range.
 constexpr float kLeastHeat = 1e-6F;
-// What a move must gain in heat. With these two, synthetic routing gives two promotions for every three misses, which
-// is what the link can carry between them. Promoting every miss would save only a twentieth of them.
+// What a move must gain in heat. With these two, counts of synthetic routing give two promotions for every three
+// misses, which is what the link can carry between them. Promoting every miss would save only a twentieth of them.
 constexpr float kLeastGain = 0.3F;
 constexpr float kUrgentGain = 6;
 constexpr float kHostCopyGain = 4;
 // Once misses keep host memory busy, a swap's two copies take the time of two of them.
 constexpr float kLeastBusyGain = 2;
+// A forecast follows the text more closely than counts do, so its gains last for fewer tokens. Moves that have a cost
+// then need so many times the gains above.
+constexpr float kForecastGainFactor = 3;
 constexpr double kIdleMissFraction = 0.55;
 constexpr int kSlotsPerSpareSlot = 64;
 
@@ -43,7 +45,7 @@ Directory::Directory(const ExpertLayout& layout, const memory::ExpertTiers& tier
       wide_slots_(tiers.usual_slot_bytes > 0 ? layout.experts : 0),
       places_(layout.id_count()),
       heat_(layout.id_count(), kLeastHeat),
-      estimator_(layout),
+      counts_(layout.id_count(), kLeastHeat),
       candidates_(layout.layers.size()) {
   const int all = layout.count();
   if (tiers.host_slots < memory::fewest_host_slots(all, layout.experts) || tiers.host_slots > all ||
@@ -107,25 +109,30 @@ ExpertPlace& Directory::operator[](ExpertId expert) {
 }
 
 void Directory::observe(int layer, std::span<const int32_t> experts, float tokens, bool ranked) {
-  const std::span heat = heat_to_change(layer);
-  const float decay = std::pow(1 - 1 / (ranked ? kRankedTokens : kHeatTokens), tokens);
-  for (float& value : heat) value = std::max(value * decay, kLeastHeat);
-  for (const int32_t expert : experts) {
-    if (expert < layout_.experts) heat[expert] += ranked ? (1 - kRankingsShare) * kHeatTokens / kRankedTokens : 1;
-  }
-}
-
-void Directory::observe_rankings(int layer, std::span<const int32_t> rankings) {
-  const std::span heat = heat_to_change(layer);
-  const std::span chances = estimator_.estimate(layer, rankings);
-  for (int expert = 0; expert < layout_.experts; ++expert) {
-    heat[expert] += kRankingsShare * kHeatTokens / kRankedTokens * chances[expert];
-  }
-}
-
-std::span<float> Directory::heat_to_change(int layer) {
   candidates_[layer].reset();
-  return std::span(heat_).subspan(layout_.id(layer, 0), layout_.experts);
+  gain_factor_ = ranked ? kForecastGainFactor : 1;
+  const float decay = std::pow(1 - 1 / kHeatTokens, tokens);
+  const auto count = [&](std::vector<float>& all, float weight) {
+    const std::span values = std::span(all).subspan(layout_.id(layer, 0), layout_.experts);
+    for (float& value : values) value = std::max(value * decay, kLeastHeat);
+    for (const int32_t expert : experts) {
+      if (expert < layout_.experts) values[expert] += weight;
+    }
+  };
+  count(heat_, 1);
+  count(counts_, ranked ? kLastingShare : 1);
+}
+
+void Directory::set_forecast(std::span<const float> chances) {
+  std::ranges::fill(candidates_, std::nullopt);
+  std::ranges::transform(counts_, chances, heat_.begin(),
+                         [](float count, float chance) { return std::min(count + kHeatTokens * chance, kHeatTokens); });
+}
+
+std::vector<float> Directory::take_counts() {
+  std::vector<float> taken = counts_;
+  for (float& count : counts_) count = std::max(count * kLastingShare, kLeastHeat);
+  return taken;
 }
 
 void Directory::observe_prefill(int layer, std::span<const int32_t> picks, std::span<const ops::RowRun> runs) {
@@ -148,11 +155,12 @@ void Directory::warm(std::span<const float> heat) {
   std::ranges::transform(heat, heat_.begin(), [](float value) {
     return std::isnan(value) ? kLeastHeat : std::clamp(value, kLeastHeat, kHeatTokens);
   });
+  counts_ = heat_;
 }
 
 void Directory::set_miss_fraction(double fraction) {
   const double busy = std::clamp((fraction - kIdleMissFraction) / (kBusyMissFraction - kIdleMissFraction), 0.0, 1.0);
-  least_gain_ = std::lerp(kLeastGain, kLeastBusyGain, static_cast<float>(busy));
+  least_gain_ = std::lerp(kLeastGain, gain_factor_ * kLeastBusyGain, static_cast<float>(busy));
 }
 
 template <typename Eligible, typename Key>
@@ -258,7 +266,7 @@ std::optional<Move> Directory::promote(ExpertId hottest, float least_gain) {
   const int slot = take_free_slot(hottest);
   if (slot == kNoSlot) return std::nullopt;
   Move move = begin(Move::Kind::kUpload, hottest, slot);
-  move.urgent = gain >= kUrgentGain;
+  move.urgent = gain >= gain_factor_ * kUrgentGain;
   return move;
 }
 
@@ -294,7 +302,7 @@ std::optional<Move> Directory::write_back(int end_layer, bool only_urgent) {
     // up only if the expert is much hotter, or if the next promotion would otherwise evict a useful one.
     const std::optional<ExpertId> next_evicted = find(kColdestClean, end_layer, size);
     const bool evicts_useful = !next_evicted || heat_[*next_evicted] >= heat_[*coldest] + least_gain_ / 2;
-    const float least_gain = only_urgent ? kUrgentGain : evicts_useful ? least_gain_ : kHostCopyGain;
+    const float least_gain = only_urgent ? kUrgentGain : evicts_useful ? least_gain_ : gain_factor_ * kHostCopyGain;
     if (heat_[*hottest] < heat_[*coldest] + least_gain) continue;
     return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
   }

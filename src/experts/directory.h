@@ -20,8 +20,8 @@
 #include <vector>
 
 #include "experts/expert_layout.h"
-#include "experts/ranking.h"
 #include "memory/expert_tiers.h"
+#include "ops/rows.h"
 
 namespace sluice::experts {
 
@@ -66,10 +66,11 @@ class Directory {
 
   // Heat estimates how many of 100 steps will use an expert. `experts` are one step's, within the layer, once each.
   // Routing drifts with the text, so heat decays by the step's `tokens` for each sequence, which drafts make several.
-  // The picks of a `ranked` step give only a part of its heat, and observe_rankings() gives the rest.
+  // A `ranked` step's picks count in full only until set_forecast() allows for them.
   void observe(int layer, std::span<const int32_t> experts, float tokens = 1, bool ranked = false);
-  // As UseEstimator::estimate() takes them.
-  void observe_rankings(int layer, std::span<const int32_t> rankings);
+  // For experts/forecaster.h. Heat becomes the forecast, plus the counts of picks that no forecast allows for.
+  void set_forecast(std::span<const float> chances);
+  std::vector<float> take_counts();
   // The last rows of each run count as steps, since they foretell its reply. With no runs, the rows are one. That is
   // how a conversation that returns gets its experts back: keeping its own heat as well saved no misses in a replay.
   void observe_prefill(int layer, std::span<const int32_t> picks, std::span<const ops::RowRun> runs = {});
@@ -115,7 +116,6 @@ class Directory {
   };
   using Candidates = std::array<std::optional<ExpertId>, kCandidateKinds>;
 
-  std::span<float> heat_to_change(int layer);
   template <typename Eligible, typename Key>
   std::optional<ExpertId> least(const Eligible& eligible, const Key& key) const;
   void offer(std::optional<ExpertId>& best, Candidate kind, ExpertId expert) const;
@@ -138,6 +138,7 @@ class Directory {
   int device_slots_;
   memory::LentSlots lent_;
   float least_gain_;
+  float gain_factor_ = 1;
   uint64_t usual_slot_bytes_;
   int wide_slots_;  // 0 if every device slot has one size
   // A host slot passes only between experts of one size. Sizes are numbered from 0.
@@ -146,7 +147,7 @@ class Directory {
   std::vector<uint64_t> host_slot_bytes_;
   std::vector<ExpertPlace> places_;
   std::vector<float> heat_;
-  UseEstimator estimator_;
+  std::vector<float> counts_;
   // For each layer, until it changes. A step waits for the lock meanwhile, so a search must not visit every expert.
   std::vector<std::optional<Candidates>> candidates_;
   std::set<int> free_device_;

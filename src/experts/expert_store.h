@@ -62,8 +62,8 @@ class ExpertStore {
   virtual int begin_step(const StepSize& /*size*/) { return 1; }
   virtual void use_lane(int /*lane*/) {}
   virtual void end_step() {}
-  // An ended step's, as [layers][rows][ranking_size()]; see ranking.h. Another step may be running.
-  virtual void observe_rankings(std::span<const int32_t> /*rankings*/) {}
+  // An ended step's, as PickForecaster::forecast() takes them. Another step may be running.
+  virtual void observe_rankings(std::span<const ops::RowRun> /*runs*/, std::span<const int32_t> /*rankings*/) {}
   // The last layer's experts will not see the batch's `unread_rows`.
   virtual void begin_prefill(int /*rows*/, int /*unread_rows*/) {}
   virtual void end_prefill_layer() {}

@@ -10,6 +10,7 @@
 #include "experts/calibration.h"
 #include "experts/cpu_prefill.h"
 #include "experts/expert_store.h"
+#include "experts/forecaster.h"
 #include "experts/imitation.h"
 #include "experts/miss_channel.h"
 #include "experts/prefetcher.h"
@@ -173,11 +174,15 @@ class OffloadStore final : public ExpertStore {
     }
     prefetcher_->reconsider();
   }
-  void observe_rankings(std::span<const int32_t> rankings) override {
-    const size_t size = rankings.size() / layout_.layers.size();
-    for (int layer = layout_.next_layer(0); layer >= 0; layer = layout_.next_layer(layer + 1)) {
-      const Lock lock(cache_.mutex);  // a layer at a time, since a step may be waiting for it
-      cache_.directory.observe_rankings(layer, rankings.subspan(layer * size, size));
+  // The forecast is made without the lock, since a step may be waiting for that.
+  void observe_rankings(std::span<const ops::RowRun> runs, std::span<const int32_t> rankings) override {
+    const std::span chances = forecaster_.forecast(runs, rankings, [this] {
+      const Lock lock(cache_.mutex);
+      return cache_.directory.take_counts();
+    });
+    {
+      const Lock lock(cache_.mutex);
+      cache_.directory.set_forecast(chances);
     }
     prefetcher_->reconsider();
   }
@@ -333,6 +338,7 @@ class OffloadStore final : public ExpertStore {
   bool uses_disk_;
   ExpertCache cache_;
   const ExpertLayout& layout_ = cache_.layout;
+  PickForecaster forecaster_{layout_};
   std::unique_ptr<ops::HostBackend> cpu_;  // its threads are not pinned to cores, which gained nothing on one socket
 
   device::Buffer prefill_picks_;

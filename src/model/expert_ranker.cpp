@@ -23,7 +23,6 @@ ExpertRanker::ExpertRanker(device::Device& device, const checkpoint::ModelConfig
     : device_(device),
       own_{.first_own = shard.experts.first, .own_experts = shard.experts.count},
       most_rows_(std::min(decode_rows, experts::kMostRankedRows)),
-      ranking_size_(experts::ranking_size(config.experts, config.experts_per_token)),
       row_terms_(terms_in_row(config)),
       biases_(config.layers.size()),
       terms_(device, bytes_needed(config, decode_rows) / sizeof(float)),
@@ -39,11 +38,14 @@ ops::View<float> ExpertRanker::router_terms(int rows) const {
   return rows <= most_rows_ ? ops::View<float>{terms_.data(), rows, row_terms_} : ops::View<float>{};
 }
 
-void ExpertRanker::follow_step(int rows, const RouteTable* routes, experts::ExpertStore& store) {
+void ExpertRanker::follow_step(const ForwardBatch& step, experts::ExpertStore& store) {
+  const int rows = step.rows();
   if (copied_rows_ > 0) report(store);
   copied_rows_ = rows <= most_rows_ ? rows : 0;
   if (copied_rows_ == 0) return;
+  copied_runs_ = step.sequence_runs();
   terms_.download(0, static_cast<size_t>(rows) * row_terms_);
+  const RouteTable* routes = step.chunks().front().routes;
   if (routes == nullptr) return;
   if (!forced_) forced_ = device_.allocate_staging(sizeof(int32_t) * rankings_size(most_rows_));
   device_.copy(forced_.get(), routes->rankings(), sizeof(int32_t) * rankings_size(rows));
@@ -63,14 +65,13 @@ void ExpertRanker::report(experts::ExpertStore& store) {
       for (size_t expert = 0; expert < bias.size(); ++expert) {
         scores_[expert] = ops::router_score(own_terms + expert * ops::kRouterTerms) + bias[expert];
       }
-      const int first = (layer * copied_rows_ + row) * ranking_size_;
-      const std::span ranking = std::span(rankings_).subspan(first, ranking_size_);
+      const std::span ranking = std::span(rankings_).subspan((layer * copied_rows_ + row) * bias.size(), bias.size());
       experts::rank_experts(scores_, ranking);
       for (int32_t& expert : ranking) expert = own_.own_place(expert);
     }
   }
   store.observe_rankings(
-      {forced_ ? reinterpret_cast<const int32_t*>(forced_.get()) : rankings_.data(), rankings_.size()});
+      copied_runs_, {forced_ ? reinterpret_cast<const int32_t*>(forced_.get()) : rankings_.data(), rankings_.size()});
 }
 
 }  // namespace sluice::model

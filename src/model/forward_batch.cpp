@@ -119,18 +119,25 @@ int ForwardBatch::unread_rows() const {
   return rows;
 }
 
-std::vector<TokenChunk> ForwardBatch::split(int parts) const {
-  const int32_t* sequences = inputs_.host() + ptrdiff_t{2} * count_;
-  std::vector<int> starts{0};
-  for (int row = 1; row < count_; ++row) {
-    if (sequences[row] != sequences[row - 1]) starts.push_back(row);
+std::vector<ops::RowRun> ForwardBatch::sequence_runs() const {
+  std::vector<ops::RowRun> joined;
+  for (const Run& run : runs_) {
+    if (joined.empty() || joined.back().sequence != run.rows.sequence) {
+      joined.push_back(run.rows);
+    } else {
+      joined.back().rows += run.rows.rows;
+    }
   }
-  const size_t runs = starts.size();
-  starts.push_back(count_);
+  return joined;
+}
+
+std::vector<TokenChunk> ForwardBatch::split(int parts) const {
+  const std::vector<ops::RowRun> runs = sequence_runs();
   std::vector<TokenChunk> chunks;
   for (int part = 0; part < parts; ++part) {
-    const int first = starts[part * runs / parts];
-    chunks.push_back(whole().slice(first, starts[(part + 1) * runs / parts] - first));
+    const int first = runs[part * runs.size() / parts].first_row;
+    const int end = part + 1 < parts ? runs[(part + 1) * runs.size() / parts].first_row : count_;
+    chunks.push_back(whole().slice(first, end - first));
   }
   return chunks;
 }

@@ -82,6 +82,7 @@ class ForwardBatch {
   int rows() const { return count_; }
   int unread_rows() const;  // of all its chunks
   int sequences() const { return sequences_; }
+  std::vector<ops::RowRun> sequence_runs() const;  // in which a sequence's drafts join its own row
   std::span<const TokenChunk> chunks() const { return chunks_; }
   // A decode batch in parts with even shares of its sequences, of which it must have at least as many.
   std::vector<TokenChunk> split(int parts) const;

@@ -238,7 +238,7 @@ void Model::queue_step() {
   const bool ranked = chunk.kept_router_terms.data != nullptr;
   const int lanes = experts_->begin_step({rows, decode_.sequences(), static_cast<int>(lanes_.size()), ranked});
   lanes > 1 ? queue_lanes(lanes) : queue_one_lane();
-  if (ranker_) ranker_->follow_step(rows, chunk.routes, *experts_);
+  if (ranker_) ranker_->follow_step(decode_, *experts_);
 }
 
 void Model::queue_one_lane() {

@@ -28,7 +28,7 @@ class RouteTable {
   // It may be captured in a graph, once for each number of rows.
   virtual void upload() = 0;
   virtual Routes at(int layer, int first_row) const = 0;
-  // A decode batch's, in the device's memory, as ExpertStore::observe_rankings() takes them.
+  // In the device's memory, as ExpertStore::observe_rankings() takes them. Only a step that is ranked has any.
   virtual const int32_t* rankings() const = 0;
 };
 

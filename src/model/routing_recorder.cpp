@@ -53,7 +53,9 @@ class RecordingStore final : public experts::ExpertStore {
   void start() override { store_->start(); }
   void run(int layer, ops::ExpertMlpArgs args) override { store_->run(layer, args); }
   void end_step() override { store_->end_step(); }
-  void observe_rankings(std::span<const int32_t> rankings) override { store_->observe_rankings(rankings); }
+  void observe_rankings(std::span<const ops::RowRun> runs, std::span<const int32_t> rankings) override {
+    store_->observe_rankings(runs, rankings);
+  }
   void begin_prefill(int rows, int unread_rows) override { store_->begin_prefill(rows, unread_rows); }
   void end_prefill_layer() override { store_->end_prefill_layer(); }
   void end_prefill() override { store_->end_prefill(); }

@@ -6,9 +6,11 @@
 #include <numeric>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "bench/synthetic_routing.h"
 #include "experts/directory.h"
+#include "experts/forecaster.h"
 #include "experts/miss_split.h"
 #include "support/labels.h"
 
@@ -150,9 +152,15 @@ Traffic reply_in_steps(int rows, int swaps, bool ranked = false) {
   Directory directory(layout,
                       {kH200Slots, kH200Slots, memory::host_slots_without_disk(layout.count(), 128, kH200Slots)});
   ExpertHistogram tally(128);
+  PickForecaster forecaster(layout);
+  std::vector<int32_t> rankings;  // of the step before
   Traffic traffic;
   for (int first = 0; first < kTokens; first += rows) {
     if (first == kUncounted) traffic = {};
+    if (!rankings.empty()) {
+      directory.set_forecast(forecaster.forecast(std::array{ops::RowRun{0, rows, first - rows}},
+                                                 std::exchange(rankings, {}), [&] { return directory.take_counts(); }));
+    }
     for (int layer = 0; layer < kRelease.layers; ++layer) {
       std::vector<int32_t> picks;
       for (int token = first; token < first + rows; ++token) {
@@ -162,12 +170,9 @@ Traffic reply_in_steps(int rows, int swaps, bool ranked = false) {
       for (const int expert : tally.experts())
         traffic.misses += directory[layout.id(layer, expert)].on_device() ? 0 : 1;
       directory.observe(layer, tally.experts(), static_cast<float>(rows), ranked);
-      if (!ranked || first == 0) continue;
-      std::vector<int32_t> rankings;  // of the step before
-      for (int token = first - rows; token < first; ++token) {
+      for (int token = first; ranked && token < first + rows; ++token) {
         std::ranges::copy(trace().ranking(token, layer), std::back_inserter(rankings));
       }
-      directory.observe_rankings(layer, rankings);
     }
     for (int swap = 0; swap < swaps; ++swap) {
       const std::optional<Move> up = directory.promote();
@@ -196,8 +201,8 @@ TEST(Directory, FollowsTheTextAsCloselyWhenDraftsAreAccepted) {
 
 TEST(Directory, RankingsSaveMissesThatPicksAloneDoNot) {
   SLOW_UNDER_SANITIZERS();
-  EXPECT_LT(reply_in_steps(1, 11, true).misses, 0.85 * reply_in_steps(1, 11).misses);
-  EXPECT_LT(reply_in_steps(4, 40, true).misses, 0.9 * reply_in_steps(4, 40).misses) << "with drafts";
+  EXPECT_LT(reply_in_steps(1, 11, true).misses, 0.72 * reply_in_steps(1, 11).misses);
+  EXPECT_LT(reply_in_steps(4, 40, true).misses, 0.8 * reply_in_steps(4, 40).misses) << "with drafts";
 }
 
 // The misses of a reply's first tokens, after a prompt that has drawn every expert through the device.

@@ -224,63 +224,60 @@ TEST_P(Placement, ForcedPicksTakeThePlaceOfTheRouters) {
   forced.step({{std::span(tokens).last(2), 3, 0}});
   const std::vector<float> heat = forced.model().expert_heat();
   for (int layer = 1; layer < 4; ++layer) {
-    // Each of the three prefill rows counts. The step has the picks of positions 0 and 1 again, which count 0.4 in all
-    // until its rankings come.
-    const std::array expected{1.4, 2.4, 3.4, 3.4, 2.4, 1.0, 0.0, 0.0};
+    // Each of the three prefill rows counts. The step has the picks of positions 0 and 1 again, which count once.
+    const std::array expected{2, 3, 4, 4, 3, 1, 0, 0};
     for (int i = 0; i < 8; ++i) EXPECT_NEAR(heat[layer * 8 + (layer + i) % 8], expected[i], 0.2) << layer << " " << i;
   }
 }
 
-// The heat after two steps that route alike, of which only the first has had its rankings counted.
-std::vector<float> heat_after_two_steps(ForcedModel& forced, int sequences) {
-  const std::vector<TokenId> tokens = random_tokens(1, 1);
-  std::vector<TokenRun> runs(sequences);
-  for (int sequence = 0; sequence < sequences; ++sequence) runs[sequence] = {tokens, 0, sequence};
-  forced.step(runs);
-  forced.step(runs);
-  return forced.model().expert_heat();
-}
-
+// The steps route alike, and the first one's forecast comes in the second. Counts alone would part its picks by 2.
 TEST_P(Placement, HeatFollowsTheRoutersRanking) {
   SLOW_UNDER_SANITIZERS();
   ModelLimits limits = kTestLimits;
   limits.tiers = kHalf;
   limits.keeps_picks = true;
   limits.offload.lanes = 2;
-  for (const int sequences : {1, 2}) {
+  const std::vector<TokenId> tokens = random_tokens(2, 1);
+  for (const std::vector<TokenRun>& runs :
+       {std::vector{run_of(tokens, 0, 1, 0)}, {run_of(tokens, 0, 1, 0), run_of(tokens, 0, 1, 1)}}) {
     ForcedModel forced(backend(), *checkpoint_, limits);
-    const std::vector<float> heat = heat_after_two_steps(forced, sequences);
+    forced.step(runs);
+    forced.step(runs);
+    const std::vector<float> heat = forced.model().expert_heat();
     const std::vector<int32_t> picks = forced.model().picks(ops::RowKind::kDecode, 0, 1);
     for (int layer = 1; layer < 4; ++layer) {
       const std::span own = std::span(heat).subspan(layer * 8, 8);
       std::vector<int32_t> hottest(8);
       std::iota(hottest.begin(), hottest.end(), 0);
       std::ranges::sort(hottest, std::greater(), [&](int32_t expert) { return own[expert]; });
-      const std::span picked = std::span(picks).subspan(layer * 4, 4);
-      EXPECT_TRUE(sequences == 1 ? std::ranges::equal(picked, std::span(hottest).first(4))
-                                 : std::ranges::is_permutation(picked, std::span(hottest).first(4)));
-      EXPECT_GT(own[hottest[4]], 0.5) << "the first runner-up";
+      EXPECT_TRUE(std::ranges::is_permutation(std::span(picks).subspan(layer * 4, 4), std::span(hottest).first(4)));
+      EXPECT_GT(own[hottest[3]], own[hottest[4]] + 5);
     }
   }
 }
 
+// Every ten tokens the best expert falls to the last place, and the others move up.
 TEST_P(Placement, HeatFollowsAForcedRanking) {
   SLOW_UNDER_SANITIZERS();
-  bench::ForcedPicks picks(1, 4, 4, 2);
-  const auto expert_at = [](int layer, int rank) { return (layer + 3 * rank) % 8; };
-  for (int layer = 0; layer < 4; ++layer) {
-    for (int rank = 0; rank < 6; ++rank) picks.ranking(0, layer)[rank] = expert_at(layer, rank);
+  constexpr int kSteps = 300;
+  bench::ForcedPicks picks(kSteps, 4, 4, 4);
+  const auto expert_at = [](int position, int layer, int rank) { return (layer + 3 * (rank + position / 10)) % 8; };
+  for (int position = 0; position < kSteps; ++position) {
+    for (int layer = 0; layer < 4; ++layer) {
+      for (int rank = 0; rank < 8; ++rank) picks.ranking(position, layer)[rank] = expert_at(position, layer, rank);
+    }
   }
   ModelLimits limits = kTestLimits;
   limits.tiers = kHalf;
   bench::ForcedRouting routing(*checkpoint_, [&](RequestId, int) -> const bench::ForcedPicks& { return picks; });
   limits.routing = &routing;
   ForcedModel forced(backend(), *checkpoint_, limits);
-  const std::vector<float> heat = heat_after_two_steps(forced, 1);
+  const std::vector<TokenId> tokens = random_tokens(kSteps, 1);
+  for (int position = 0; position < kSteps; ++position) forced.step({run_of(tokens, position, 1, 0)});
+  const std::vector<float> heat = forced.model().expert_heat();
   for (int layer = 1; layer < 4; ++layer) {
-    const auto heat_at = [&](int rank) { return heat[layer * 8 + expert_at(layer, rank)]; };
-    for (int rank = 0; rank < 6; ++rank) EXPECT_GT(heat_at(rank), heat_at(rank + 1) + 0.05) << layer << " " << rank;
-    EXPECT_LT(heat_at(6) + heat_at(7), 0.001);
+    const auto heat_at = [&](int rank) { return heat[layer * 8 + expert_at(kSteps - 1, layer, rank)]; };
+    EXPECT_GT(heat_at(4), heat_at(7) + 30) << "the next to be picked, and the last that was";
   }
 }
 
@@ -307,8 +304,8 @@ float heat_left_by_step(ops::Backend& backend, const checkpoint::Checkpoint& che
 
 TEST_P(Placement, HeatDecaysByTheTokensOfEachSequence) {
   SLOW_UNDER_SANITIZERS();
-  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 1), std::pow(0.98, 12), 1e-4);
-  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 3), std::pow(0.98, 4), 1e-4);
+  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 1), std::pow(0.99, 12), 1e-4);
+  EXPECT_NEAR(heat_left_by_step(backend(), *checkpoint_, kHalf, 3), std::pow(0.99, 4), 1e-4);
 }
 
 SLUICE_ON_EACH_BACKEND(Placement);

@@ -44,7 +44,7 @@ function describe() {
   const expert = layer && Math.floor(pointer.x * layer.homes.length);
   const home = layer && HOMES[layer.homes[expert]];
   if (!home) return layers[0]?.heat.length ? "Stronger colours were used more of late." : "They all fit, so none moves.";
-  const use = layer.heat.length ? `, in about ${layer.heat[expert]}% of recent steps` : "";
+  const use = layer.heat.length ? `, likely in about ${layer.heat[expert]}% of steps` : "";
   return `Layer ${layer.layer}, expert ${expert}: ${home[1]}${use}`;
 }
 
