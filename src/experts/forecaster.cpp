@@ -52,6 +52,7 @@ PickForecaster::PickForecaster(const ExpertLayout& layout)
       even_rate_(static_cast<float>(layout.picks_per_row) / static_cast<float>(score_of_rank_.size())),
       even_log_odds_(log_odds(even_rate_)),
       long_run_rates_(layout.id_count(), even_rate_),
+      long_run_tokens_(kLongRunStartingTokens),
       regression_(kFirstWeights, even_log_odds_),
       chances_(layout.id_count()) {
   for (int layer = layout.next_layer(0); layer >= 0; layer = layout.next_layer(layer + 1)) layers_.push_back(layer);
@@ -100,7 +101,7 @@ void PickForecaster::observe_row(Sequence& sequence, std::span<const int32_t> ra
   const std::array score_weights{newest_weight(kScoreTokens[0], seen), newest_weight(kScoreTokens[1], seen)};
   const std::array pick_weights{newest_weight(kPickTokens[0], seen), newest_weight(kPickTokens[1], seen)};
   long_run_tokens_ = std::min(long_run_tokens_ + 1, kLongRunTokens);
-  const float long_run_weight = newest_weight(kLongRunTokens, long_run_tokens_ + kLongRunStartingTokens);
+  const float long_run_weight = 1.0F / static_cast<float>(long_run_tokens_);
   const size_t width = score_of_rank_.size();
   for (const int layer : layers_) {
     const std::span ranking = rankings.subspan(layer * (rankings.size() / layout_.layers.size()) + row * width, width);

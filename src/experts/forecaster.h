@@ -58,7 +58,7 @@ class PickForecaster {
   float even_rate_;  // at which each expert would be picked, if all were alike
   float even_log_odds_;
   std::vector<float> long_run_rates_;  // by ExpertId, over all sequences
-  int long_run_tokens_ = 0;
+  int long_run_tokens_;
   std::vector<Sequence> sequences_;  // of the last step
   OnlineRegression regression_;
   std::vector<float> chances_;

@@ -61,9 +61,11 @@ void ForwardBatch::assign(std::span<const TokenRun> runs, std::byte* hidden, ops
   sequences_ = static_cast<int>(sequences.size());
 
   runs_.clear();
+  unread_rows_.clear();
   for (int row = 0; const TokenRun& run : runs) {
     const int rows = static_cast<int>(run.tokens.size());
-    runs_.push_back({{row, rows, run.first_position, run.sequence}, run.unread_rows});
+    runs_.push_back({row, rows, run.first_position, run.sequence});
+    unread_rows_.push_back(run.unread_rows);
     int32_t* tokens = inputs_.host() + row;
     int32_t* positions = tokens + count_;
     std::copy(run.tokens.begin(), run.tokens.end(), tokens);
@@ -99,7 +101,8 @@ void ForwardBatch::cut_chunks(int chunk_rows) {
   }
   if (limits_.kind != ops::RowKind::kPrefill) return;
   chunk_runs_.assign(chunks_.size(), {});
-  for (const auto& [run, unread_rows] : runs_) {
+  for (size_t number = 0; const ops::RowRun& run : runs_) {
+    const int unread_rows = unread_rows_[number++];
     for (int done = 0; done < run.rows;) {
       const int index = (run.first_row + done) / chunk_rows;
       const int first = (run.first_row + done) % chunk_rows;
@@ -121,11 +124,11 @@ int ForwardBatch::unread_rows() const {
 
 std::vector<ops::RowRun> ForwardBatch::sequence_runs() const {
   std::vector<ops::RowRun> joined;
-  for (const Run& run : runs_) {
-    if (joined.empty() || joined.back().sequence != run.rows.sequence) {
-      joined.push_back(run.rows);
+  for (const ops::RowRun& run : runs_) {
+    if (joined.empty() || joined.back().sequence != run.sequence) {
+      joined.push_back(run);
     } else {
-      joined.back().rows += run.rows.rows;
+      joined.back().rows += run.rows;
     }
   }
   return joined;

@@ -82,6 +82,7 @@ class ForwardBatch {
   int rows() const { return count_; }
   int unread_rows() const;  // of all its chunks
   int sequences() const { return sequences_; }
+  std::span<const ops::RowRun> runs() const { return runs_; }
   std::vector<ops::RowRun> sequence_runs() const;  // in which a sequence's drafts join its own row
   std::span<const TokenChunk> chunks() const { return chunks_; }
   // A decode batch in parts with even shares of its sequences, of which it must have at least as many.
@@ -93,11 +94,6 @@ class ForwardBatch {
   std::vector<int32_t> picks(int first_row, int rows) const;
 
  private:
-  struct Run {
-    ops::RowRun rows;
-    int unread_rows = 0;
-  };
-
   TokenChunk whole() const;
 
   device::Device& device_;
@@ -106,7 +102,8 @@ class ForwardBatch {
   std::unique_ptr<RouteTable> routes_;  // or null
   int count_ = 0;
   int sequences_ = 0;
-  std::vector<Run> runs_;
+  std::vector<ops::RowRun> runs_;
+  std::vector<int> unread_rows_;  // of each run
   std::vector<std::vector<ops::RowRun>> chunk_runs_;
   std::vector<TokenChunk> chunks_;
   device::MirroredArray<int32_t> inputs_;  // tokens, then positions, then sequences

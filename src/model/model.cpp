@@ -9,15 +9,6 @@
 namespace sluice::model {
 namespace {
 
-std::vector<ops::RowRun> row_runs(std::span<const TokenRun> runs) {
-  std::vector<ops::RowRun> rows;
-  for (int first = 0; const TokenRun& run : runs) {
-    rows.push_back({first, static_cast<int>(run.tokens.size()), run.first_position, run.sequence});
-    first += rows.back().rows;
-  }
-  return rows;
-}
-
 // Later stages and a drafter may read every row of this rank's last layer, and a routing trace has every layer.
 bool may_skip_unread_rows(const checkpoint::ModelConfig& config, const ModelLimits& limits) {
   const checkpoint::RankShard& shard = limits.shard;
@@ -205,7 +196,7 @@ void Model::submit_step(std::span<const TokenRun> runs, std::span<const ops::Sam
   head_.assign(requests);
   if (peers_.listener != nullptr) peers_.listener->step(runs);
   memory::HostKv* host = cache_.host();
-  if (host != nullptr) host->begin_step(row_runs(runs));
+  if (host != nullptr) host->begin_step(decode_.runs());
   queue_step();
   if (host != nullptr) host->download_selections();
 }
@@ -358,7 +349,7 @@ void Model::begin_prefill(std::span<const TokenRun> runs) {
   claim_pages();
   if (peers_.listener != nullptr) peers_.listener->begin_prefill(runs);
   follow_prefill(runs);
-  if (memory::HostKv* host = cache_.host()) host->begin_prefill(row_runs(runs));
+  if (memory::HostKv* host = cache_.host()) host->begin_prefill(prefill_.runs());
   prefill_scratch_.run([&] {
     for (const TokenChunk& chunk : prefill_.chunks()) prefill_decoder_.embed(chunk);
     if (!media_ || !media_->is_in(runs)) return;

@@ -137,6 +137,29 @@ TEST(PickForecaster, PassesOverOtherRanksExperts) {
   EXPECT_NEAR(chances[1], 0.5, 0.02);
 }
 
+// Steps and prompts of both kinds add to one heat, which the cache folder keeps too. Beside a forecast, a twentieth of
+// the picks still counts.
+TEST(Directory, HeatHasOneScaleWithRankingsAndWithout) {
+  const ExpertLayout layout{{kRankedExpert}, 8, 1};
+  for (const auto& [with_rankings, heat] : {std::pair{false, 25.0}, {true, 26.25}}) {
+    Directory directory(layout, {8, 8, 8});
+    PickForecaster forecaster(layout);
+    std::vector<int32_t> ranking(8);
+    std::iota(ranking.begin(), ranking.end(), 0);
+    std::array<double, 8> means{};  // over the last round of four, since a forecast varies with whose turn is next
+    for (int step = 0; step < 2000; ++step) {
+      std::rotate(ranking.begin(), ranking.begin() + 1, ranking.begin() + 4);
+      directory.observe(0, std::span(ranking).first(1), 1, with_rankings);
+      if (with_rankings) {
+        directory.set_forecast(
+            forecaster.forecast(std::array{ops::RowRun{0, 1, step}}, ranking, [&] { return directory.take_counts(); }));
+      }
+      for (int expert = 0; step >= 1996 && expert < 8; ++expert) means[expert] += directory.heat()[expert] / 4;
+    }
+    for (int expert = 0; expert < 8; ++expert) EXPECT_NEAR(means[expert], expert < 4 ? heat : 0, 1);
+  }
+}
+
 TEST(Directory, HeatIsTheForecastAndThePicksThatItDoesNotAllowFor) {
   const ExpertLayout layout{{kRankedExpert}, 4, 1};
   Directory directory(layout, {4, 4, 4});

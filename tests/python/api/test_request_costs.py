@@ -177,7 +177,7 @@ def test_short_histories_leave_no_memory_with_each_thread(server):
     before = resident(server, "VmRSS")
     with ThreadPoolExecutor(16) as pool:
         assert set(pool.map(lambda _: send(server, "/tokenize", history)[0], range(32))) == {200}
-    wait_until(lambda: resident(server, "VmRSS") - before < 24 * MIB, "the memory was kept")  # 16 threads would keep 70
+    wait_until(lambda: resident(server, "VmRSS") - before < 24 * MIB, "the memory was kept")  # 16 threads would keep 80
 
 
 @pytest.mark.uninstrumented
