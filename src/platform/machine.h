@@ -28,4 +28,8 @@ std::vector<int> usable_memory_nodes(const std::filesystem::path& root = "/");
 // hwloc is not used for this one call: its static build needs libudev, and loads the system's X11 and OpenCL plugins.
 void advise_large_array(std::span<std::byte> memory);
 
+// Gives page-aligned memory its pages now, on every core, and changes no byte. A driver that pins untouched memory
+// does that on one thread.
+void fault_in(std::span<std::byte> memory);
+
 }  // namespace sluice::platform

@@ -157,6 +157,17 @@ std::vector<int> usable_memory_nodes(const std::filesystem::path& root) {
   return nodes;
 }
 
+// Linux before 5.14 refuses the advice, which costs only time.
+void fault_in(std::span<std::byte> memory) {
+  constexpr size_t kPieceBytes = size_t{64} << 20;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
+  const auto pieces = static_cast<int>(ceil_div(memory.size(), kPieceBytes));
+  ThreadPool(std::clamp(pieces, 1, usable_cores())).for_each(pieces, [&](int64_t piece, int /*thread*/) {
+    const std::span rest = memory.subspan(piece * kPieceBytes);
+    madvise(rest.data(), std::min(rest.size(), kPieceBytes), kPopulateWrite);
+  });
+}
+
 void advise_large_array(std::span<std::byte> memory) {
   madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   static const std::vector<int> kNodes = usable_memory_nodes();

@@ -42,6 +42,8 @@ std::vector<int> usable_memory_nodes(const std::filesystem::path& /*root*/) { re
 
 void advise_large_array(std::span<std::byte> /*memory*/) {}
 
+void fault_in(std::span<std::byte> /*memory*/) {}
+
 MemoryNodes::MemoryNodes(const std::filesystem::path& /*root*/) {}
 
 int MemoryNodes::of_this_thread() const { return 0; }
