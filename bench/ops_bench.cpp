@@ -62,7 +62,7 @@ class OpsBench {
       linear("shared down", rows, {WeightFormat::kMxfp8, kHidden, kExpertWidth}, LinearOutput::kBf16);
       linear("router", rows, {WeightFormat::kBf16, router_rows(kExperts), kHidden}, LinearOutput::kFloat);
       if (rows <= kMostDecodeRows)
-        linear("head", rows, {WeightFormat::kBf16, kVocabulary, kHidden}, LinearOutput::kFloat);
+        linear("head", rows, {WeightFormat::kSplitBf16, kVocabulary, kHidden}, LinearOutput::kFloat);
       experts("experts", rows, WeightFormat::kNvfp4, WeightFormat::kNvfp4);
       gguf(rows);
       // The pool's least scales would slow a CPU with subnormals.
@@ -130,7 +130,8 @@ class OpsBench {
   }
 
   void linear(const char* name, int rows, MatrixShape shape, LinearOutput output) {
-    const Cost cost{static_cast<double>(shape.bytes()), 2.0 * rows * shape.rows * shape.columns};
+    const double share_read = 1.0 * streamed_tile_bytes(shape.format) / tile_bytes(shape.format);
+    const Cost cost{share_read * static_cast<double>(shape.bytes()), 2.0 * rows * shape.rows * shape.columns};
     time(fmt::format("linear {}", name), rows, cost, [&](int call) {
       const Matrix weights{shape, pool_.get() + call % (kPoolBytes / shape.bytes()) * shape.bytes()};
       backend_->linear(dense_linear(kind_of(rows), rows, inputs(), weights, outputs(), output, kSwiglu));

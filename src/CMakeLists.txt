@@ -25,7 +25,8 @@ sluice_layer(cli USES hub server eval bench PUBLIC deps::cli11 PRIVATE deps::edi
 
 # Fitting affine weights is nearly all of a conversion's time, and its clamps vectorise only if they may not trap.
 set_source_files_properties(checkpoint/convert/encoders.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
-set_source_files_properties(media/resample.cpp ops/pack.cpp ops/pack_ggml.cpp text/json/json.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(media/resample.cpp ops/pack.cpp ops/pack_ggml.cpp ops/split_bf16.cpp text/json/json.cpp
+                            PROPERTIES COMPILE_OPTIONS -O3)
 # jsoncons and JSON are slow to optimise, and eval only waits for a server.
 set_source_files_properties(text/grammar/schema_validator.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_compile_options(sluice_eval PRIVATE -O1)

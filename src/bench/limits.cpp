@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/matrix.h"
+
 namespace sluice::bench {
 namespace {
 
@@ -50,6 +52,9 @@ TokenCosts::TokenCosts(const checkpoint::Checkpoint& checkpoint, ops::CacheForma
   Size head;  // which only a prompt's last row needs
   head.add(checkpoint.weights().head);
   head_weights_ = head.weights;
+  if (checkpoint.weights().head.format == WeightFormat::kBf16) {
+    head.bytes *= 1.0 * ops::streamed_tile_bytes(WeightFormat::kSplitBf16) / ops::tile_bytes(WeightFormat::kBf16);
+  }
   dense_bytes_ = dense.bytes + head.bytes;
   expert_bytes_ = experts.bytes / std::max(moe_layers_, 1);
 }

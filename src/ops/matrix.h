@@ -16,7 +16,7 @@
 //   kAffine4  unsigned codes placed as kNvfp4's,   then the same
 //   kAffine3  codes[3][g][t] (words): a lane's first three words of kAffine4. Bit i of a nibble of the fourth is the
 //             top bit of that nibble in word i. Then the same scales and biases
-//   kTrellis  see ops/trellis.h
+//   kTrellis  see ops/trellis.h, and for kSplitBf16 ops/split_bf16.h
 //   ggml's    see ops/ggml.h; four tiles are stored together
 //
 // A word of nibbles holds 8 columns, in the order 0 2 4 6 1 3 5 7 from its lowest nibble up: one mask then takes out
@@ -57,6 +57,10 @@ constexpr int tile_scale_bytes(WeightFormat format) { return kStripRows * traits
 constexpr int tile_bytes(WeightFormat format, int trellis_bits = kMaxTrellisBits) {
   if (is_ggml(format)) return traits_of(format).ggml_bytes * kStripRows * kTileColumns / kSuperblockColumns;
   return tile_code_bytes(format, trellis_bits) + tile_scale_bytes(format);
+}
+// What a GEMV reads of every tile, and the step from one to the next.
+constexpr int streamed_tile_bytes(WeightFormat format, int trellis_bits = kMaxTrellisBits) {
+  return tile_bytes(format, trellis_bits) - (format == WeightFormat::kSplitBf16 ? 4 * kTileBytesPerBit : 0);
 }
 constexpr int output_scales_per_strip(WeightFormat format) {
   const OutputScale scale = traits_of(format).output_scale;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "ops/ggml.h"
+#include "ops/split_bf16.h"
 #include "ops/trellis.h"
 
 namespace sluice::ops {
@@ -129,6 +130,13 @@ Word largest_word(std::span<const std::byte> bytes, Word mask) {
 }  // namespace
 
 void pack_matrix(const MatrixShape& shape, const StoredRows& rows, std::byte* out) {
+  if (shape.format == WeightFormat::kSplitBf16) {
+    const size_t stored_bytes = kStripRows * stored_code_bytes(shape.format, shape.columns);
+    for (size_t strip = 0; strip < static_cast<size_t>(shape.strips()); ++strip) {
+      split::pack_strip(shape.columns, rows.codes + strip * stored_bytes, out + strip * shape.strip_bytes());
+    }
+    return;
+  }
   pack_halves(shape, rows, 0, kStripRows, 0, out);
   pack_halves(shape, rows, kHalfStripRows, kStripRows, 1, out);
 }

@@ -13,6 +13,7 @@ enum class WeightFormat {
   kBf16, kMxfp8, kNvfp4, kMxfp4, kFp8, kAffine3, kAffine4, kAffine8, kTrellis,
   // ggml's types, which GGUF files hold: ops/ggml.h
   kQ80, kQ2K, kQ3K, kQ4K, kQ5K, kQ6K, kIq4Xs, kIq3S, kIq3Xxs, kIq2S, kIq2Xs, kIq2Xxs, kIq1M, kIq1S,
+  kSplitBf16,  // for the head: ops/split_bf16.h
   // clang-format on
 };
 
@@ -50,6 +51,8 @@ constexpr FormatTraits traits_of(WeightFormat format) {
   switch (format) {
     case WeightFormat::kBf16:
       return {"BF16", CodeType::kBf16, 16};
+    case WeightFormat::kSplitBf16:
+      return {"split BF16", CodeType::kBf16, 16, ScaleType::kNone, 1};
     case WeightFormat::kMxfp8:
       return {"MXFP8", CodeType::kE4m3, 8, ScaleType::kE8m0, 2};
     case WeightFormat::kNvfp4:
@@ -112,12 +115,20 @@ auto with_format(WeightFormat format, Action action) {
     case kAffine8: return action(FormatConstant<kAffine8>{});
     case kTrellis: return action(FormatConstant<kTrellis>{});
     case kQ80: case kQ2K: case kQ3K: case kQ4K: case kQ5K: case kQ6K: case kIq4Xs:
-    case kIq3S: case kIq3Xxs: case kIq2S: case kIq2Xs: case kIq2Xxs: case kIq1M: case kIq1S: break;
+    case kIq3S: case kIq3Xxs: case kIq2S: case kIq2Xs: case kIq2Xxs: case kIq1M: case kIq1S:
+    case kSplitBf16: break;
       // clang-format on
   }
   __builtin_unreachable();
 }
 
 #pragma GCC diagnostic pop
+
+// The same for a GEMV of dense weights, which alone may meet the head's format.
+template <typename Action>
+auto with_gemv_format(WeightFormat format, Action action) {
+  if (format == WeightFormat::kSplitBf16) return action(FormatConstant<WeightFormat::kSplitBf16>{});
+  return with_format(format, action);
+}
 
 }  // namespace sluice

@@ -319,6 +319,64 @@ TEST_P(Linear, DecodesTrellisValuesExactly) {
 
 SLUICE_ON_EACH_BACKEND_AND_KIND(Linear);
 
+class SplitBf16 : public BackendTest {
+ protected:
+  void expect_bits_of_bf16(const StoredMatrix& stored, int outputs, std::span<const int> wanted_counts) {
+    const std::vector<int> row_counts = affordable(wanted_counts);
+    const auto outputs_in = [&](WeightFormat format) {
+      LinearProblem problem(backend(), row_counts.back(), Weights{{format, outputs, stored.columns}, stored},
+                            LinearOutput::kFloat);
+      problem.input = Random(1).bf16s(row_counts.back(), stored.columns);
+      std::vector<std::vector<float>> all;
+      all.reserve(row_counts.size());
+      for (const int rows : row_counts) all.push_back(problem.run({RowKind::kDecode, counting(rows)}).values);
+      return all;
+    };
+    EXPECT_TRUE(outputs_in(kSplitBf16) == outputs_in(kBf16));
+  }
+};
+
+// An odd factor scatters the values, so a tile's row has exponents from all over the range.
+TEST_P(SplitBf16, DecodesEveryFiniteValueInOrderAndScattered) {
+  SLOW_UNDER_SANITIZERS();
+  for (const size_t factor : {1, 40503}) {
+    StoredMatrix stored(kBf16, 256, 256);
+    for (size_t place = 0; place <= 0xFFFF; ++place) {
+      const auto bits = static_cast<uint16_t>(place * factor);
+      if ((bits & 0x7F80) != 0x7F80) set_value(stored.codes.values, place, bits);
+    }
+    LinearProblem problem(backend(), 256, Weights{{kSplitBf16, 256, 256}, stored}, LinearOutput::kFloat);
+    problem.input = Table<Bf16>(256, 256);
+    for (int row = 0; row < 256; ++row) problem.input[row][row] = to_bf16(1);
+    EXPECT_TRUE(matches(problem.run(problem.all_rows(RowKind::kDecode)), [&](int input, int output) {
+      const double weight = stored.weight(output, input);
+      return Estimate{weight, weight != 0 && std::abs(weight) < kSmallestNormal ? kSmallestNormal : 0};
+    }));
+  }
+}
+
+// The zeros need their upper bits, in a few tiles of each strip. Without those they would be far from zero.
+StoredMatrix random_bf16_with_zeros(int columns) {
+  Random random(columns);
+  StoredMatrix stored = StoredMatrix::random(kBf16, columns, random);
+  for (int row = 0; row < stored.codes.rows; ++row) set_value(stored.codes[row], random.below(columns), uint16_t{0});
+  return stored;
+}
+
+TEST_P(SplitBf16, GivesTheBitsOfBf16) {
+  for (const int columns : {128, 2688}) expect_bits_of_bf16(random_bf16_with_zeros(columns), 128, std::array{1, 9, 33});
+}
+
+TEST_P(SplitBf16, HeadOfOverTwoGibibytes) {
+  SLOW_UNDER_SANITIZERS();
+  const MatrixShape head{kSplitBf16, 200064, 6144};
+  if (device().free_bytes() < 2 * head.bytes() || !can_allocate(head.bytes()))
+    GTEST_SKIP() << "too little memory for the model's head";
+  expect_bits_of_bf16(random_bf16_with_zeros(head.columns), head.rows, is_fast() ? std::vector{1, 33} : std::vector{2});
+}
+
+SLUICE_ON_EACH_BACKEND(SplitBf16);
+
 using GgmlGather = BackendTest;
 
 TEST_P(GgmlGather, RoundsEachWeightOnce) {

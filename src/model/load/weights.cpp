@@ -49,11 +49,19 @@ class DensePlacer : public Placer {
       weights.layers.push_back(layer(config, stored.layers[index], config.layers[index]));
     }
     weights.final_norm = floats(*stored.final_norm, config.hidden_width);
-    if (stored.head.codes != nullptr) weights.head = (on_host.head ? host : *this).matrix(stored.head);
+    if (stored.head.codes != nullptr) weights.head = (on_host.head ? host : *this).head(stored.head);
     return weights;
   }
 
  private:
+  ops::Matrix head(const checkpoint::StoredLinear& stored) {
+    ops::MatrixShape shape = shape_of(std::array{&stored});
+    if (shape.format == WeightFormat::kBf16) shape.format = WeightFormat::kSplitBf16;
+    std::byte* place = take(shape.bytes());
+    if (loader_ != nullptr) loader_->add_linear(stored, shape, place, 0);
+    return {shape, place};
+  }
+
   void embedding(const checkpoint::StoredModel& stored, DenseWeights& weights) {
     if (stored.ggml_embedding.codes != nullptr) {
       weights.ggml_embedding = matrix(stored.ggml_embedding);

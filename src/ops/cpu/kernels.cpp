@@ -10,6 +10,7 @@
 
 #include "base/numeric.h"
 #include "ops/cache_codes.h"
+#include "ops/split_bf16.h"
 #include "ops/trellis.h"
 #include "platform/machine.h"
 

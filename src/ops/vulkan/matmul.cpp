@@ -20,6 +20,7 @@ int shader_format(WeightFormat format) {
   switch (format) {
       // clang-format off
     case WeightFormat::kBf16: return shader::kBf16Weights;
+    case WeightFormat::kSplitBf16: return shader::kSplitBf16;
     case WeightFormat::kMxfp8: return shader::kMxfp8;
     case WeightFormat::kNvfp4: return shader::kNvfp4;
     case WeightFormat::kMxfp4: return shader::kMxfp4;

@@ -27,11 +27,18 @@ HWY_NOINLINE void write_folded(const Matmul& matmul, int strip, int row, const S
 
 // With one row, the loop over rows folds away and the input stays in registers.
 template <WeightFormat kFormat, bool kOneRow>
-HWY_NOINLINE void gemv_strip(const std::byte* tiles, int tile_count, int bits, const InputTile* HWY_RESTRICT inputs,
+HWY_NOINLINE void gemv_strip(const std::byte* strip, int tile_count, int bits, const InputTile* HWY_RESTRICT inputs,
                              int tile_stride, int rows, StripLanes* HWY_RESTRICT lanes) {
-  constexpr int kBytesPerPair = tile_bytes(kFormat) / kHalfStripRows;
-  for (; tile_count > 0; --tile_count, tiles += tile_bytes(kFormat, bits), inputs += tile_stride) {
-    const Tile<kFormat> tile(tiles, bits);
+  constexpr int kBytesPerPair = streamed_tile_bytes(kFormat) / kHalfStripRows;
+  const std::byte* tiles = strip;
+  for (int index = 0; index < tile_count; ++index, tiles += streamed_tile_bytes(kFormat, bits), inputs += tile_stride) {
+    const Tile<kFormat> tile = [&]() HWY_ATTR -> Tile<kFormat> {
+      if constexpr (kFormat == WeightFormat::kSplitBf16) {
+        return {tiles, strip + split::upper_bits_offset(tile_count, index)};
+      } else {
+        return {tiles, bits};
+      }
+    }();
     HWY_UNROLL(1)
     for (int g = 0; g < kHalfStripRows; ++g) {
       prefetch<kBytesPerPair>(tiles + kPrefetchBytes + g * kBytesPerPair);
@@ -49,7 +56,7 @@ HWY_NOINLINE void gemv_strip(const std::byte* tiles, int tile_count, int bits, c
 
 void gemv(const Matmul& matmul, const InputTile* inputs, int tile_stride) {
   const MatrixShape& shape = matmul.weights.shape;
-  const auto stream = with_format(shape.format, [&](auto format) {
+  const auto stream = with_gemv_format(shape.format, [&](auto format) {
     return matmul.rows == 1 ? gemv_strip<format(), true> : gemv_strip<format(), false>;
   });
   alignas(64) std::array<StripLanes, kGemvRows> lanes;

@@ -138,6 +138,39 @@ HWY_INLINE Words nibbles_of_row(const void* tile, int g, int half, int part) {
   return hn::BitCast(kU32, half == 0 ? hn::InterleaveLower(blocks, low, high) : hn::InterleaveUpper(blocks, low, high));
 }
 
+template <>
+class Tile<WeightFormat::kSplitBf16> : public TileDefaults<16> {
+ public:
+  static constexpr auto column = Tile<WeightFormat::kBf16>::column;
+  Tile(const std::byte* tile, const std::byte* upper_bits) : tile_(tile), upper_bits_(upper_bits) {}
+
+  HWY_INLINE WeightRow row(int g, int half, int /*term*/) const {
+    const auto each_byte = [](uint32_t byte) HWY_ATTR { return hn::Set(kU32, byte * 0x01010101); };
+    const auto base = static_cast<uint32_t>(tile_[split::kBasesOffset + g * 2 + half]);
+    WeightRow out;
+    for (int part = 0; part < kParts; ++part) {
+      const Words nibbles = nibbles_of_row(tile_ + split::kNibblesOffset, g, half, part);
+      Words exponents = (nibbles & each_byte(7)) + each_byte(base & ~split::kHasUpperBits);
+      if (HWY_UNLIKELY(base >= split::kHasUpperBits)) {
+        exponents += hn::ShiftLeft<3>(nibbles_of_row(upper_bits_, g, half, part) & each_byte(15));
+      }
+      const Bytes high = hn::BitCast(kU8, hn::BitwiseIfThenElse(each_byte(0x80), hn::ShiftLeft<4>(nibbles), exponents));
+      const Bytes low = load_as(kU8, tile_ + (half * kHalfStripRows + g) * kTileRowBytes + part * sizeof(Bytes));
+      for (int i = 0; i < 2; ++i) {
+        const Words pairs =
+            hn::BitCast(kU32, i == 0 ? hn::InterleaveLower(kU8, low, high) : hn::InterleaveUpper(kU8, low, high));
+        out[2 * i * kParts + part] = first_of_pairs(pairs);
+        out[(2 * i + 1) * kParts + part] = second_of_pairs(pairs);
+      }
+    }
+    return out;
+  }
+
+ private:
+  const std::byte* tile_;
+  const std::byte* upper_bits_;
+};
+
 class E2m1Tile : public TileDefaults<4> {
  public:
   HWY_INLINE WeightRow row(int g, int half, int /*term*/) const {
@@ -327,7 +360,7 @@ const ColumnOrder& column_order(WeightFormat format) {
   if (is_ggml(format)) {
     return *ggml::with_type(format, [](auto type) { return &kGgmlColumnOrder<static_cast<WeightFormat>(type())>; });
   }
-  return *with_format(format, [](auto known) { return &kColumnOrder<known()>; });
+  return *with_gemv_format(format, [](auto known) { return &kColumnOrder<known()>; });
 }
 
 // `strip` counts from the matmul's first.

@@ -67,8 +67,8 @@ void launch_format(const Context& context, const LinearArgs& args, bool beside) 
 }  // namespace
 
 void gemv(const Context& context, const LinearArgs& args, bool beside) {
-  with_format(args.weights.shape.format,
-              [&](auto format) { launch_format<decltype(format)::value>(context, args, beside); });
+  with_gemv_format(args.weights.shape.format,
+                   [&](auto format) { launch_format<decltype(format)::value>(context, args, beside); });
 }
 
 }  // namespace sluice::ops::cuda

@@ -41,7 +41,7 @@ class TileStream {
         const int tile = first + slot * kStride;
         if (tile >= tiles_) break;
 #pragma unroll
-        for (int strip = 0; strip < kStrips; ++strip) ring_[slot][strip].unpack(lane_index(), bits_);
+        for (int strip = 0; strip < kStrips; ++strip) unpack(ring_[slot][strip], strip, first, tile);
         use(ring_[slot], tile, slot);
         load(slot, tile + kDepth * kStride);
       }
@@ -49,6 +49,15 @@ class TileStream {
   }
 
  private:
+  SLUICE_DEVICE void unpack(WeightTile<kFormat>& weights, int strip, int first, int tile) const {
+    if constexpr (kFormat == WeightFormat::kSplitBf16) {
+      const std::byte* start = next_ - (first + kDepth * kStride) * split::kTileBytes + strip * strip_bytes_;
+      weights.join(start + split::upper_bits_offset(tiles_, tile), lane_index());
+    } else {
+      weights.unpack(lane_index(), bits_);
+    }
+  }
+
   SLUICE_DEVICE void load(int slot, int tile) {
     if (tile >= tiles_) return;
 #pragma unroll

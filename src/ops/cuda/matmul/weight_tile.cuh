@@ -8,6 +8,7 @@
 
 #include "ops/cuda/launch.cuh"
 #include "ops/cuda/ptx.cuh"
+#include "ops/split_bf16.h"
 #include "ops/trellis.h"
 
 namespace sluice::ops::cuda {
@@ -95,6 +96,50 @@ struct WeightTile<WeightFormat::kBf16> : TileDefaults {
 
   SLUICE_DEVICE MmaLeft operand(int step, int /*term*/) const {
     return operand_from([&](int half, int pair) { return word_of(codes[half][step / 2], step % 2 * 2 + pair); });
+  }
+};
+
+// A lane calls join() in place of unpack().
+template <>
+struct WeightTile<WeightFormat::kSplitBf16> : TileDefaults {
+  static constexpr int kDepth = 2;
+  static constexpr int kBatchDepth = 1;
+
+  uint4 low[2];
+  uint4 nibbles;
+  uint32_t bases;
+  uint32_t high[2][4];  // for each half and step
+
+  template <Memory kFrom>
+  SLUICE_DEVICE void load(const std::byte* tile, int lane, int /*bits*/) {
+    low[0] = read_weights<kFrom, 16>(tile + lane * 16);
+    low[1] = read_weights<kFrom, 16>(tile + kWarpLoadBytes + lane * 16);
+    nibbles = read_weights<kFrom, 16>(tile + split::kNibblesOffset + lane * 16);
+    bases = read_weights<kFrom, 2>(tile + split::kBasesOffset + lane / 4 * 2);
+  }
+
+  SLUICE_DEVICE void join(const std::byte* upper_bits, int lane) {
+    const auto of_step = [](const uint4& words, int i) { return word_of(words, i / 4 * 2 + i % 2) >> (i % 4 / 2 * 4); };
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t base = permute_bytes(bases, 0, i / 4 * 0x1111) & 0x7F7F7F7F;
+      high[i / 4][i % 4] = (of_step(nibbles, i) & 0x07070707) + base;
+    }
+    if ((bases & split::kHasUpperBits * 0x0101) != 0) {
+      const uint4 upper = load_streaming<16>(upper_bits + lane * 16);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) high[i / 4][i % 4] += (of_step(upper, i) & 0x0F0F0F0F) << 3;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      high[i / 4][i % 4] = (high[i / 4][i % 4] & 0x7F7F7F7F) | (of_step(nibbles, i) << 4 & 0x80808080);
+    }
+  }
+
+  SLUICE_DEVICE MmaLeft operand(int step, int /*term*/) const {
+    return operand_from([&](int half, int pair) {
+      return permute_bytes(word_of(low[half], step), high[half][step], pair == 0 ? 0x5140 : 0x7362);
+    });
   }
 };
 
@@ -283,16 +328,17 @@ struct WeightTile<WeightFormat::kTrellis> : TileDefaults {
   }
 };
 
-// tile_bytes() and MatrixShape::strip_bytes(), with the traits looked up at compile time.
+// streamed_tile_bytes() and MatrixShape::strip_bytes(), with the traits looked up at compile time.
 template <WeightFormat kFormat>
 SLUICE_DEVICE int tile_bytes_of(int bits) {
-  constexpr int kBytes = is_trellis(kFormat) ? 0 : tile_bytes(kFormat);
+  constexpr int kBytes = is_trellis(kFormat) ? 0 : streamed_tile_bytes(kFormat);
   return kBytes > 0 ? kBytes : kTileBytesPerBit * bits;
 }
 
 template <WeightFormat kFormat>
 SLUICE_DEVICE size_t strip_bytes(const MatrixShape& shape) {
-  return static_cast<size_t>(shape.tiles_per_strip()) * tile_bytes_of<kFormat>(shape.trellis_bits());
+  constexpr int kSeldomRead = tile_bytes(kFormat) - streamed_tile_bytes(kFormat);
+  return static_cast<size_t>(shape.tiles_per_strip()) * (tile_bytes_of<kFormat>(shape.trellis_bits()) + kSeldomRead);
 }
 
 // Lane 4g + t gets the output scale of row g of half a strip.

@@ -19,6 +19,7 @@ const int kBlockPatches = 128;
 const int kHadamardWidth = 128;
 
 // WeightFormat
+const int kSplitBf16 = -1;
 const int kBf16Weights = 0;
 const int kMxfp8 = 1;
 const int kNvfp4 = 2;

@@ -98,8 +98,13 @@ struct Fetched {
 
 Fetched fetch(Address matrix, int first_strip, int tile) {
   Fetched fetched;
-  [[unroll]] for (int strip = 0; strip < kStrips; ++strip)
-    fetched.weights[strip] = fetch_both(tile_at(matrix, first_strip + strip, tile), thread() % 32);
+  [[unroll]] for (int strip = 0; strip < kStrips; ++strip) {
+    if (kFormat == kSplitBf16) {
+      fetched.weights[strip] = fetch_split(matrix, first_strip + strip, tile, thread() % 32);
+    } else {
+      fetched.weights[strip] = fetch_both(tile_at(matrix, first_strip + strip, tile), thread() % 32);
+    }
+  }
   return fetched;
 }
 

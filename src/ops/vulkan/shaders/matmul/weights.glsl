@@ -123,6 +123,27 @@ FetchedWeights[2] fetch_both(Address tile, int lane) {
   return FetchedWeights[](first, kFormat == kNvfp4 || kFormat == kMxfp4 ? first : fetch_weights(tile, lane, 1));
 }
 
+// For kSplitBf16, whose layout is in ops/split_bf16.h. `tile` is then the address of the tile's upper bits.
+FetchedWeights[2] fetch_split(Address matrix, int strip, int tile, int lane) {
+  const Address start = row_of(matrix, strip * tiles_per_strip(), 1552 + 512);
+  const Address own = row_of(start, tile, 1552);
+  const Address upper_bits = advance(start, tiles_per_strip() * 1552 + tile * 512);
+  const uvec4 nibbles = load_chunk(own, 64 + lane);
+  const uint bases = load_short(own, 768 + lane / 4);
+  return FetchedWeights[](FetchedWeights(upper_bits, uvec4[](load_chunk(own, lane), nibbles), bases, 0u),
+                          FetchedWeights(upper_bits, uvec4[](load_chunk(own, 32 + lane), nibbles), bases, 0u));
+}
+
+// Each word has the high bytes of four weights.
+uvec4 split_high_bytes(FetchedWeights fetched, int lane, int part) {
+  const uint base = fetched.scale >> (8 * part);
+  const uvec4 nibbles = nibbles_of(fetched.codes[1], part).xyxy >> uvec4(0, 0, 4, 4);
+  uvec4 exponents = (nibbles & 0x07070707u) + (base & 0x7Fu) * 0x01010101u;
+  if ((base & 0x80u) != 0)
+    exponents += (nibbles_of(load_chunk(fetched.tile, lane), part).xyxy >> uvec4(0, 0, 4, 4) & 0x0F0F0F0Fu) << 3;
+  return (exponents & 0x7F7F7F7Fu) | (nibbles << 4 & 0x80808080u);
+}
+
 WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
   WeightBlock block;
 #ifdef GGML_WEIGHTS
@@ -139,6 +160,12 @@ WeightBlock dequantize(FetchedWeights fetched, int lane, int part) {
       block.codes[2 * i] = from_bf16s(fetched.codes[i].xy);
       block.codes[2 * i + 1] = from_bf16s(fetched.codes[i].zw);
     }
+  } else if (kFormat == kSplitBf16) {
+    const uvec4 high = split_high_bytes(fetched, lane, part);
+    const uvec4 even = (fetched.codes[0] & 0x00FF00FFu) | (high << 8 & 0xFF00FF00u);
+    const uvec4 odd = (fetched.codes[0] >> 8 & 0x00FF00FFu) | (high & 0xFF00FF00u);
+    [[unroll]] for (int i = 0; i < 4; ++i)
+      block.codes[i] = from_bf16s(uvec2(even[i], odd[i])).xzyw;
   } else if (kFormat == kTrellis) {
     [[unroll]] for (int j = 0; j < 4; ++j) {
       const vec4 values = load_trellis_values(fetched.tile, lane, 4 * part + j);
