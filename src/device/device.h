@@ -90,6 +90,9 @@ class Device : public Queue {
   // Copies between any two kinds of memory, beside every queue, and returns when that is done. Any thread may call it.
   virtual void copy_now(void* to, const void* from, uint64_t bytes) = 0;
 
+  // As copy(), between the device's memory and staging memory, for the small arrays that a step waits for.
+  virtual void copy_staged(void* to, const void* from, uint64_t bytes) { copy(to, from, bytes); }
+
   // Captures, without running it, what `work` queues. `work` may neither allocate nor wait, and must stay callable,
   // because a device without graphs simply calls it each time.
   virtual Graph capture(std::function<void()> work) { return work; }
@@ -133,7 +136,7 @@ class MirroredArray {
 
  private:
   void copy(T* to, const T* from, size_t count) {
-    device_.copy(static_cast<void*>(to), static_cast<const void*>(from), count * sizeof(T));
+    device_.copy_staged(static_cast<void*>(to), static_cast<const void*>(from), count * sizeof(T));
   }
 
   Device& device_;

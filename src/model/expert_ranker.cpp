@@ -48,7 +48,7 @@ void ExpertRanker::follow_step(const ForwardBatch& step, experts::ExpertStore& s
   const RouteTable* routes = step.chunks().front().routes;
   if (routes == nullptr) return;
   if (!forced_) forced_ = device_.allocate_staging(sizeof(int32_t) * rankings_size(most_rows_));
-  device_.copy(forced_.get(), routes->rankings(), sizeof(int32_t) * rankings_size(rows));
+  device_.copy_staged(forced_.get(), routes->rankings(), sizeof(int32_t) * rankings_size(rows));
 }
 
 // The routers' own are ranked even where others replace them, so that a benchmark spends the usual time.

@@ -65,6 +65,28 @@ TEST_P(Devices, ALaunchMayHaveMoreWorkgroupsThanOneDispatch) {
   EXPECT_TRUE(download(to) == words);
 }
 
+// Small aligned copies and the others may take different ways.
+TEST_P(Devices, AMirroredArrayCopiesJustItsRangeBothWays) {
+  device::MirroredArray<uint8_t> array(device(), kMiB);
+  const std::span host(array.host(), kMiB);
+  for (const auto& [first, count] : {std::pair<size_t, size_t>{4, 4}, {8, 1028}, {1, 8}, {4, 7}, {4, kMiB - 8}}) {
+    std::ranges::fill(host, 0);
+    array.upload(0, kMiB);
+    device().synchronize();
+    Random random(count);
+    for (uint8_t& byte : host) byte = 1 + random.below(255);
+    std::vector<uint8_t> expected(kMiB);
+    std::ranges::copy(host.subspan(first, count), &expected[first]);
+    array.upload(first, count);
+    EXPECT_TRUE(download(array.data(), kMiB) == expected) << count << " from " << first;
+    device().copy_now(array.data(), host.data(), kMiB);
+    std::ranges::fill(host, 0);
+    array.download(first, count);
+    device().synchronize();
+    EXPECT_TRUE(std::ranges::equal(host, expected)) << count << " from " << first;
+  }
+}
+
 TEST_P(Devices, EventsOrderOneQueueBehindAnother) {
   constexpr int kWords = 1 << 14;
   device::MirroredArray<uint32_t> input(device(), kWords);

@@ -208,7 +208,8 @@ void Decoder::attend_on_host(const TokenChunk& chunk, int layer, ops::SelectBloc
   }
 }
 
-// The picks are made first, so that the expert store can handle misses while the shared expert runs.
+// The picks are made first, so that the expert store can handle misses while the shared expert runs. Starting the
+// shared expert ahead of the router makes even a resident step 1 to 3% longer.
 void Decoder::feed_forward(const TokenChunk& chunk, int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const bool moe = config_.layers[layer].moe;

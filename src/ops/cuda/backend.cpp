@@ -31,6 +31,7 @@ class CudaBackend final : public Backend {
 #if defined(SLUICE_HOPPER_KERNELS) && !defined(SLUICE_HIP)
     if (!options.portable_kernels && device_.traits().chip == "sm_90") {
       context_.gemm = gemm_by_format<hopper_ggml_gemm, hopper_gemm>;
+      context_.gemm_on_grid = hopper_gemm_on_grid;
       gemm_scratch_bytes_ = hopper_ggml_gemm_scratch;
       context_.score_prefill = hopper_score_prefill;
       context_.attend_prefill = hopper_attention;

@@ -4,6 +4,8 @@
 
 #include "base/fail.h"
 #include "base/units.h"
+#include "ops/cuda/kernels.h"
+#include "platform/machine.h"
 
 namespace sluice::ops::cuda {
 namespace {
@@ -11,6 +13,7 @@ namespace {
 // From driver 580 on, one cudaHostRegister of 512 GiB or more fails. Far smaller pieces cost nothing, and every
 // offloaded model then has several.
 constexpr uint64_t kLargestPinning = 32 * kGiB;
+constexpr uint64_t kLargestKernelCopy = kMiB / 2;
 
 // A thread starts on GPU 0.
 void use_gpu(int index) {
@@ -106,6 +109,9 @@ device::Buffer CudaDevice::allocate_staging(uint64_t bytes) {
 
 device::Pinning CudaDevice::pin(std::span<std::byte> memory) {
   use_gpu(index_);
+#ifndef SLUICE_HIP  // the emulator pins nothing, and its tests would fill their machine
+  platform::fault_in(memory);
+#endif
   const cudaError_t status = cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped);
   if (status != cudaSuccess) {
     cudaGetLastError();  // the caller may go on without
@@ -120,6 +126,13 @@ device::Pinning CudaDevice::pin(std::span<std::byte> memory) {
 std::unique_ptr<device::Event> CudaDevice::create_event() {
   use_gpu(index_);
   return std::make_unique<CudaEvent>();
+}
+
+// The copy engines would keep each of a step's arrays waiting behind a piece of an expert.
+void CudaDevice::copy_staged(void* to, const void* from, uint64_t bytes) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 4 == 0;
+  if (!aligned || bytes == 0 || bytes > kLargestKernelCopy) return copy(to, from, bytes);
+  copy_words(stream(), static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from), static_cast<int>(bytes / 4));
 }
 
 void CudaDevice::copy_now(void* to, const void* from, uint64_t bytes) {

@@ -48,6 +48,7 @@ class CudaDevice final : public device::Device {
   std::unique_ptr<device::Queue> open_queue() override { return std::make_unique<CudaStream>(index_); }
   std::unique_ptr<device::Event> create_event() override;
   void copy(void* to, const void* from, uint64_t bytes) override { stream().copy(to, from, bytes); }
+  void copy_staged(void* to, const void* from, uint64_t bytes) override;
   void signal(device::Event& event) override { stream().signal(event); }
   void await(device::Event& event) override { stream().await(event); }
   void synchronize() override { stream().synchronize(); }

@@ -25,9 +25,10 @@ struct RowGroup {
 struct GroupedRows {
   const RowGroup* groups = nullptr;
   int group_count = 0;
-  size_t matrix_offset = 0;        // within an expert
-  const int32_t* order = nullptr;  // the output rows, group by group
-  int outputs_per_input = 1;       // output row r reads input row r / outputs_per_input
+  size_t matrix_offset = 0;         // within an expert
+  const int32_t* order = nullptr;   // the output rows, group by group
+  const int32_t* places = nullptr;  // of each output row: its group * kGemmRows + its place there, or -1 in no group
+  int outputs_per_input = 1;        // output row r reads input row r / outputs_per_input
   // Output row r meets the expert in slots[picks[r]]. Decode has these in place of groups.
   const int32_t* picks = nullptr;
   const std::byte* const* slots = nullptr;
@@ -43,6 +44,12 @@ using Gemm = void(const Context& context, const LinearArgs& args, const GroupedR
 Gemm portable_gemm;
 Gemm hopper_gemm;
 size_t hopper_gemm_scratch(const OpLimits& limits);
+
+// The same for NVFP4 experts, whose inputs are first rounded to their InputGrid. `spare` has room for the inputs, and
+// may be where they are.
+using GemmOnGrid = void(const Context& context, const LinearArgs& args, const GroupedRows& grouped, Bf16* spare);
+GemmOnGrid portable_gemm_on_grid;
+GemmOnGrid hopper_gemm_on_grid;
 
 // Some neighbouring rows. A vector is one head's index query in one of them.
 struct Slab {
@@ -68,6 +75,7 @@ struct Context {
   int multiprocessors = 0;
   bool overlap_launches = false;  // PDL, from sm_90 on
   Gemm* gemm = portable_gemm;
+  GemmOnGrid* gemm_on_grid = portable_gemm_on_grid;
   ScorePrefill* score_prefill = portable_score_prefill;
   AttendPrefill* attend_prefill = portable_attention;
   OpLimits limits;
@@ -86,6 +94,8 @@ void prepare_heads(const Context& context, const PrepareHeadsArgs& args);
 void route(const Context& context, const RouteArgs& args);
 void add_parts(const Context& context, const AddPartsArgs& args);
 void copy_rows(const Context& context, const CopyRowsArgs& args);
+// It is ordered as a copy is, and overlaps neither the kernel before it nor the next. Either side may be the host's.
+void copy_words(CudaStream& stream, uint32_t* to, const uint32_t* from, int count);
 
 size_t rotation_scratch(const OpLimits& limits);
 // Any matmul with weights. It calls the GEMM, gemv() or picked_gemv().

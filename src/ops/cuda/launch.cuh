@@ -100,6 +100,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads = 0;
   SharedBytes shared_bytes;
+  unsigned cluster_blocks = 1;  // along x; more are for Hopper's kernels
 };
 
 template <typename... Params>
@@ -118,16 +119,21 @@ void launch(const Context& context, void (*kernel)(Params...), const LaunchShape
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes.count()),
                "raise a kernel's shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{};
+  if (context.overlap_launches) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+  }
   config.gridDim = shape.blocks;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes.count();
   config.stream = use_stream(*context.stream);
-  config.attrs = &overlap;
-  config.numAttrs = context.overlap_launches ? 1 : 0;
+  config.attrs = attributes;
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), "launch a kernel");
 #endif
 }

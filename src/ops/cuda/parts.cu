@@ -1,4 +1,4 @@
-// Weighted sums of partial results, and strided copies of rows. A thread takes 16 bytes of one row.
+// Weighted sums of partial results, and copies. A thread takes 16 bytes of one row, or one word.
 
 #include "ops/cuda/chunk.cuh"
 #include "ops/cuda/launch.cuh"
@@ -52,7 +52,17 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(CopyRowsArgs args) 
   reinterpret_cast<uint4*>(args.to.row(place.row))[place.chunk] = words;
 }
 
+__global__ void __launch_bounds__(kThreads) copy_words_kernel(uint32_t* to, const volatile uint32_t* from, int count) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < count) to[index] = from[index];
+  __threadfence();  // the next kernel may read these before it waits
+}
+
 }  // namespace
+
+void copy_words(CudaStream& stream, uint32_t* to, const uint32_t* from, int count) {
+  launch({.stream = &stream}, copy_words_kernel, shape_for(1, count), to, from, count);
+}
 
 void add_parts(const Context& context, const AddPartsArgs& args) {
   launch(context, add_parts_kernel, shape_for(args.out.rows, args.out.width / 8), args);

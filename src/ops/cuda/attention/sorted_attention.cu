@@ -10,7 +10,10 @@ namespace {
 constexpr int kSortThreads = 256;
 constexpr int kPlanThreads = 1024;
 constexpr int kMergeWarps = 4;
-constexpr int kMostChoices = 1 << 16;  // in one slice, whose partials take 272 MiB
+// A slice's partials take 272 MiB. Each slice has the cost of starting and draining its kernels, so a long chunk, which
+// has that much more scratch for its experts, gets longer ones.
+constexpr int kSliceChoices = 1 << 16;
+constexpr int kSliceChoicesPerRow = 8;
 constexpr int kUsualKeptBlocks = 16;
 
 SLUICE_DEVICE BlockList list_of(const AttentionArgs& args, const Slice& slice, int unit) {
@@ -117,7 +120,8 @@ void attend_slice(const Context& context, const AttentionArgs& args, const Slice
 }
 
 int most_choices(const OpLimits& limits) {
-  return std::clamp(limits.prefill_rows * limits.kv_heads * kUsualKeptBlocks, kMaxKeptBlocks, kMostChoices);
+  return std::clamp(limits.prefill_rows * limits.kv_heads * kUsualKeptBlocks, kMaxKeptBlocks,
+                    std::max(kSliceChoices, limits.prefill_rows * kSliceChoicesPerRow));
 }
 
 }  // namespace

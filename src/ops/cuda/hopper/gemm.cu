@@ -1,7 +1,8 @@
 // Hopper's GEMM, for prefill. It is persistent and warp-specialized, with one thread block on each SM. A producer
 // warpgroup fills a ring of shared-memory stages by TMA. Two consumer warpgroups dequantize the weights in registers
 // and multiply them by the staged activations with wgmma, so one's MMAs run while the other dequantizes. Making them
-// take turns by a barrier is 1 to 4% slower.
+// take turns by a barrier is 1 to 4% slower. Where the weights' blocks are even in number, two SMs make a cluster that
+// shares its activations, and each multicasts half of them.
 //
 // wgmma needs the activations' columns in the order in which the lanes hold the weights', under a 128-byte swizzle. A
 // first kernel writes them so, and gathers each expert's rows as it goes.
@@ -10,6 +11,7 @@
 
 #include "ops/cuda/hopper/ptx.cuh"
 #include "ops/cuda/matmul/gemm_block.cuh"
+#include "ops/cuda/matmul/input_grid.cuh"
 
 namespace sluice::ops::cuda {
 namespace {
@@ -62,6 +64,47 @@ __global__ void __launch_bounds__(kSwizzleWarps* kWarpSize)
   }
 }
 
+// The same for an expert's inputs, which are rounded to their grid on the way. A block takes a row, and writes it for
+// each of its picks. A thread makes a chunk.
+__global__ void __launch_bounds__(kGridThreads)
+    round_and_swizzle_kernel(LinearArgs args, GroupedRows grouped, std::byte* swizzled) {
+  struct Target {
+    std::byte* row;  // in the first tile
+    int tile_bytes;
+    int swizzle;
+  };
+  __shared__ Target targets[kWarpSize];
+  pdl_wait();
+  const int picks = grouped.outputs_per_input;
+  const int place = threadIdx.x < picks ? grouped.places[blockIdx.x * picks + threadIdx.x] : -1;
+  if (threadIdx.x < picks) targets[threadIdx.x] = {};
+  if (place >= 0) {
+    const GemmBlock block(args, grouped, 0, place / kGemmRows);
+    targets[threadIdx.x] = {swizzled + swizzled_offset(block, 0) + place % kGemmRows * kRowBytes,
+                            block.count * kRowBytes, place % 8};
+  }
+  if (__syncthreads_or(place >= 0) == 0) return;
+
+  const Bf16* row = args.input.row(blockIdx.x);
+  const InputGrid grid = fit_grid(row, args.input.width);
+  for (int index = threadIdx.x; index < args.input.width / GridChunk::kValues; index += kGridThreads) {
+    const int tile = index / 8;
+    const int own_chunk = index % 8;
+    GridChunk chunk;
+#pragma unroll
+    for (int t = 0; t < 4; ++t) {
+      const uint32_t pair = reinterpret_cast<const uint32_t*>(row)[tile * kWarpSize + 8 * t + own_chunk];
+      chunk.values[2 * t] = grid.rounded({static_cast<uint16_t>(pair)});
+      chunk.values[2 * t + 1] = grid.rounded({static_cast<uint16_t>(pair >> 16)});
+    }
+    for (int pick = 0; pick < picks; ++pick) {
+      const Target to = targets[pick];
+      if (to.row != nullptr)
+        reinterpret_cast<GridChunk*>(to.row + tile * to.tile_bytes)[own_chunk ^ to.swizzle] = chunk;
+    }
+  }
+}
+
 // A stage has some tiles of the activations, and then as many of each strip. Two halve the number of copies, where the
 // ring still has three stages.
 template <WeightFormat kFormat>
@@ -89,6 +132,7 @@ struct Ring {
 
   std::byte* stages;
   PhaseBarrier* barriers;
+  bool paired;  // a stage is then refilled once both of the cluster's blocks have used it
   int stage = 0;
   int parity = 0;
 };
@@ -108,8 +152,13 @@ SLUICE_DEVICE void produce_block(const GemmBlock& block, const std::byte* swizzl
   for (int tile = 0; tile < block.matrix.shape.tiles_per_strip(); tile += kStageTiles, ring.advance()) {
     ring.empty().await(ring.parity ^ 1);
     ring.full().arrive_expecting(bytes);
-    ring.full().start_bulk_copy(takes_activations ? ring.activations(copy - kBlockStrips) : ring.weights(copy),
-                                from + tile * tile_size, bytes);
+    std::byte* to = takes_activations ? ring.activations(copy - kBlockStrips) : ring.weights(copy);
+    if (takes_activations && ring.paired) {
+      const int own_half = blockIdx.x % 2 * (bytes / 2);
+      ring.full().start_multicast(to + own_half, from + tile * tile_size + own_half, bytes / 2);
+    } else {
+      ring.full().start_bulk_copy(to, from + tile * tile_size, bytes);
+    }
   }
 }
 
@@ -166,7 +215,7 @@ SLUICE_DEVICE void consume_block(int tiles, int bits, Ring<kFormat>& ring, Sums&
     }
     // 3. Hand the stage back. With MMAs in flight across the loop's end, the compiler would serialize them all.
     wgmma_wait<0>();
-    if (lane_index() == 0) empty.arrive();
+    if (lane_index() < (ring.paired ? 2 : 1)) empty.arrive_in(lane_index());
   }
 #pragma unroll
   for (int i = 0; i < kStripsPerWarp * kGemmRows / 2; ++i) pin(sums[i / 64][i / 4 % 16][i % 4]);
@@ -174,14 +223,14 @@ SLUICE_DEVICE void consume_block(int tiles, int bits, Ring<kFormat>& ring, Sums&
 
 template <WeightFormat kFormat>
 __global__ void __launch_bounds__(kThreads, 1)
-    gemm_kernel(LinearArgs args, GroupedRows grouped, dim3 blocks, const std::byte* swizzled) {
+    gemm_kernel(LinearArgs args, GroupedRows grouped, dim3 blocks, bool paired, const std::byte* swizzled) {
   // 1. Lay out shared memory. A stage is full after each copy, and empty after each consumer warp.
   extern __shared__ std::byte shared[];
   __shared__ PhaseBarrier barriers[2 * Ring<kFormat>::kStages];
-  Ring<kFormat> ring{shared + (-shared_address(shared) % kSwizzleAlignmentBytes), barriers};
+  Ring<kFormat> ring{shared + (-shared_address(shared) % kSwizzleAlignmentBytes), barriers, paired};
   if (threadIdx.x < 2 * ring.kStages)
-    barriers[threadIdx.x].init(threadIdx.x < ring.kStages ? ring.kCopies : kGemmWarps);
-  __syncthreads();
+    barriers[threadIdx.x].init(threadIdx.x < ring.kStages ? ring.kCopies : (paired ? 2 : 1) * kGemmWarps);
+  sync_cluster();
   pdl_wait();
 
   // 2. Both roles walk the same blocks of the output.
@@ -208,7 +257,18 @@ __global__ void __launch_bounds__(kThreads, 1)
       });
       store_block<kFormat>(args, block, warp_index(), sums);
     });
+    sync_cluster();  // the other block's consumers may still arrive on this one's barriers
   }
+}
+
+template <WeightFormat kFormat>
+void multiply_swizzled(const Context& context, const LinearArgs& args, const GroupedRows& grouped) {
+  const dim3 blocks = gemm_blocks(args, grouped);
+  const int resident = std::min<int>(blocks.x * blocks.y, context.multiprocessors);
+  const bool paired = blocks.x % 2 == 0 && resident % 2 == 0;
+  launch(context, gemm_kernel<kFormat>,
+         {dim3(resident), kThreads, {kRingBytes + kSwizzleAlignmentBytes, kHopperSharedBytes}, paired ? 2U : 1U}, args,
+         grouped, blocks, paired, context.gemm_scratch);
 }
 
 }  // namespace
@@ -225,12 +285,13 @@ void hopper_gemm(const Context& context, const LinearArgs& args, const GroupedRo
   launch(context, swizzle_kernel,
          {dim3(args.weights.shape.tiles_per_strip() / kSwizzleTiles, blocks.y), kSwizzleWarps * kWarpSize}, args,
          grouped, context.gemm_scratch);
-  const int resident = std::min<int>(blocks.x * blocks.y, context.multiprocessors);
-  with_format(args.weights.shape.format, [&](auto format) {
-    launch(context, gemm_kernel<decltype(format)::value>,
-           {dim3(resident), kThreads, {kRingBytes + kSwizzleAlignmentBytes, kHopperSharedBytes}}, args, grouped, blocks,
-           context.gemm_scratch);
-  });
+  with_format(args.weights.shape.format,
+              [&](auto format) { multiply_swizzled<decltype(format)::value>(context, args, grouped); });
+}
+
+void hopper_gemm_on_grid(const Context& context, const LinearArgs& args, const GroupedRows& grouped, Bf16* /*spare*/) {
+  launch(context, round_and_swizzle_kernel, {dim3(args.input.rows), kGridThreads}, args, grouped, context.gemm_scratch);
+  multiply_swizzled<WeightFormat::kNvfp4>(context, args, grouped);
 }
 
 }  // namespace sluice::ops::cuda

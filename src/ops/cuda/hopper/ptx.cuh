@@ -22,6 +22,15 @@ class PhaseBarrier {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   SLUICE_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+  // On the barrier at this place in one of the cluster's blocks.
+  SLUICE_DEVICE void arrive_in(int block) {
+    asm volatile(
+        "{ .reg .b32 theirs;\n"
+        "mapa.shared::cluster.u32 theirs, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(address()),
+        "r"(block)
+        : "memory");
+  }
   SLUICE_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
@@ -41,11 +50,22 @@ class PhaseBarrier {
                  "l"(from), "r"(bytes), "r"(address())
                  : "memory");
   }
+  // The same copy for both blocks of a cluster, whose barriers each count its bytes.
+  SLUICE_DEVICE void start_multicast(std::byte* to, const std::byte* from, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+        "%4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(address()), "h"(uint16_t{3})
+        : "memory");
+  }
 
  private:
   SLUICE_DEVICE uint32_t address() const { return shared_address(&state_); }
   uint64_t state_;
 };
+
+// __syncthreads() for a cluster. A thread that has exited counts as arrived.
+SLUICE_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
 template <int kRegisters>
 SLUICE_DEVICE void give_up_registers() {

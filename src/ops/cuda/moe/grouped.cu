@@ -4,13 +4,13 @@
 #include <algorithm>
 
 #include "ops/cuda/lora/low_rank.h"
-#include "ops/cuda/reduce.cuh"
-#include "ops/tensor_core.h"
+#include "ops/cuda/matmul/input_grid.cuh"
 
 namespace sluice::ops::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
+constexpr int kPicksAtOnce = 8;  // that a thread loads together
 static_assert(kMaxExperts <= kThreads, "one thread lays out each expert's groups");
 
 struct Scratch {
@@ -18,12 +18,14 @@ struct Scratch {
       : group_count(picks / kGemmRows + std::min(picks, experts)),
         groups(allocator.take<RowGroup>(group_count)),
         order(allocator.take<int32_t>(picks)),
+        places(allocator.take<int32_t>(picks)),
         inner(allocator.take<Bf16>(static_cast<size_t>(picks) * inner_width)),
         on_grid(allocator.take<Bf16>(grid_values)) {}
 
   int group_count;  // the most that any routing can need
   RowGroup* groups;
   int32_t* order;
+  int32_t* places;
   Bf16* inner;
   Bf16* on_grid;  // the input
 };
@@ -31,68 +33,64 @@ struct Scratch {
 // The order within an expert is left to the atomics: no row's result depends on its neighbours.
 __global__ void __launch_bounds__(kThreads) group_picks_kernel(ExpertMlpArgs args, Scratch scratch) {
   __shared__ int cursors[kThreads];
+  __shared__ int2 firsts[kThreads];  // of each expert, in `order` and in `places`; the second is -1 if it is not here
   const int picks = args.rows * args.picks_per_row;
   const int expert = threadIdx.x;
   cursors[expert] = 0;
   pdl_wait();
   for (int group = threadIdx.x; group < scratch.group_count; group += kThreads) scratch.groups[group] = {};
   __syncthreads();
+#pragma unroll 8
   for (int pick = threadIdx.x; pick < picks; pick += kThreads) atomicAdd(&cursors[args.picks[pick]], 1);
   __syncthreads();
 
   const int count = cursors[expert];
-  const int first = block_exclusive_sum(count);
   const int served = count > 0 && args.slots[expert] != nullptr ? count : 0;
-  RowGroup* groups = scratch.groups + block_exclusive_sum(ceil_div(served, +kGemmRows));
+  const int first = block_exclusive_sum(count);
+  const int first_group = block_exclusive_sum(ceil_div(served, +kGemmRows));
   for (int done = 0; done < served; done += kGemmRows) {
-    *groups++ = {args.slots[expert], first + done, min(kGemmRows, count - done)};
+    scratch.groups[first_group + done / kGemmRows] = {args.slots[expert], first + done, min(kGemmRows, count - done)};
   }
-  cursors[expert] = first;
+  firsts[expert] = {first, served > 0 ? first_group * kGemmRows : -1};
+  cursors[expert] = 0;
   __syncthreads();
-  for (int pick = threadIdx.x; pick < picks; pick += kThreads) {
-    scratch.order[atomicAdd(&cursors[args.picks[pick]], 1)] = pick;
+  for (int start = threadIdx.x; start < picks; start += kPicksAtOnce * kThreads) {
+    int picked[kPicksAtOnce];
+#pragma unroll
+    for (int i = 0; i < kPicksAtOnce; ++i) picked[i] = args.picks[min(start + i * kThreads, picks - 1)];
+#pragma unroll
+    for (int i = 0; i < kPicksAtOnce; ++i) {
+      const int pick = start + i * kThreads;
+      if (pick >= picks) break;
+      const int2 own = firsts[picked[i]];
+      const int rank = atomicAdd(&cursors[picked[i]], 1);
+      scratch.order[own.x + rank] = pick;
+      scratch.places[pick] = own.y < 0 ? -1 : own.y + rank;
+    }
   }
 }
 
-constexpr int kGridThreads = 128;
-constexpr int kGridChunkValues = sizeof(uint4) / sizeof(Bf16);
-
-// A block rounds one row to its InputGrid. `to` may be `from`. The row is read three times, and stays in L1 meanwhile.
+// A block rounds one row. `to` may be `from`.
 __global__ void __launch_bounds__(kGridThreads)
     round_to_grid_kernel(View<const Bf16> from, Bf16* to, GroupedRows grouped) {
-  struct alignas(16) Chunk {
-    Bf16 values[kGridChunkValues];
-  };
-  const auto for_each_chunk = [&](auto use) {
-    for (int index = threadIdx.x; index < from.width / kGridChunkValues; index += kGridThreads) {
-      use(index, reinterpret_cast<const Chunk*>(from.row(blockIdx.x))[index]);
-    }
-  };
   pdl_wait();
-  if (grouped.outputs_per_input == 1 && grouped.slots[grouped.picks[blockIdx.x]] == nullptr) return;
-  uint32_t largest = 0;
-  for_each_chunk([&](int /*index*/, Chunk chunk) {
-    for (const Bf16 value : chunk.values) largest = max(largest, value.bits & 0x7FFFU);
-  });
-  InputGrid grid(block_reduce(largest, Larger{}));
-  uint64_t squares = 0;
-  for_each_chunk([&](int /*index*/, Chunk chunk) {
-    for (const Bf16 value : chunk.values) squares += static_cast<uint32_t>(grid.integer(value) * grid.integer(value));
-  });
-  grid.fit(block_reduce(squares, Add{}), from.width);
-  for_each_chunk([&](int index, Chunk chunk) {
+  if (grouped.outputs_per_input == 1 && grouped.places[blockIdx.x] < 0) return;
+  const InputGrid grid = fit_grid(from.row(blockIdx.x), from.width);
+  for (int index = threadIdx.x; index < from.width / GridChunk::kValues; index += kGridThreads) {
+    GridChunk chunk = reinterpret_cast<const GridChunk*>(from.row(blockIdx.x))[index];
     for (Bf16& value : chunk.values) value = grid.rounded(value);
-    reinterpret_cast<Chunk*>(to + static_cast<size_t>(blockIdx.x) * from.width)[index] = chunk;
-  });
-}
-
-void multiply_on_grid(const Context& context, LinearArgs args, const GroupedRows& grouped, Bf16* on_grid) {
-  launch(context, round_to_grid_kernel, {dim3(args.input.rows), kGridThreads}, args.input, on_grid, grouped);
-  args.input.data = on_grid;
-  multiply(context, args, grouped);
+    reinterpret_cast<GridChunk*>(to + static_cast<size_t>(blockIdx.x) * from.width)[index] = chunk;
+  }
 }
 
 }  // namespace
+
+void portable_gemm_on_grid(const Context& context, const LinearArgs& args, const GroupedRows& grouped, Bf16* spare) {
+  launch(context, round_to_grid_kernel, {dim3(args.input.rows), kGridThreads}, args.input, spare, grouped);
+  LinearArgs rounded = args;
+  rounded.input.data = spare;
+  context.gemm(context, rounded, grouped);
+}
 
 size_t grouped_experts_scratch(const OpLimits& limits) {
   return bytes_taken_by<Scratch>(std::max(limits.prefill_rows, limits.decode_rows) * limits.picks_per_row,
@@ -111,6 +109,7 @@ void grouped_experts(const Context& context, const ExpertMlpArgs& args, bool set
     grouped.groups = scratch.groups;
     grouped.group_count = scratch.group_count;
     grouped.order = scratch.order;
+    grouped.places = scratch.places;
   } else {
     grouped.picks_settled = grouped.inputs_settled = settled;
   }
@@ -123,15 +122,15 @@ void grouped_experts(const Context& context, const ExpertMlpArgs& args, bool set
     const auto multiply_stage = [&](const LinearArgs& stage, size_t offset) {
       const GroupedRows& rows = offset == 0 ? grouped : down;
       if (!shape.is_nvfp4()) return multiply(context, stage, rows);
-      multiply_on_grid(context, stage, rows, offset == 0 ? scratch.on_grid : scratch.inner);
+      context.gemm_on_grid(context, stage, rows, offset == 0 ? scratch.on_grid : scratch.inner);
     };
     return run_adapted_experts(args, multiply_stage, [&](const ActivateArgs& sums) { activate(context, sums); });
   }
   if (!shape.is_nvfp4()) {
     return multiply_expert(context, gated_matmul(args, scratch.inner), grouped, down_matmul(args, scratch.inner), down);
   }
-  multiply_on_grid(context, gated_matmul(args, scratch.inner), grouped, scratch.on_grid);
-  multiply_on_grid(context, down_matmul(args, scratch.inner), down, scratch.inner);
+  context.gemm_on_grid(context, gated_matmul(args, scratch.inner), grouped, scratch.on_grid);
+  context.gemm_on_grid(context, down_matmul(args, scratch.inner), down, scratch.inner);
 }
 
 }  // namespace sluice::ops::cuda
