@@ -122,22 +122,17 @@ class OffloadStore final : public ExpertStore {
   void announce(int layer, ops::ExpertMlpArgs args, std::span<const ops::RowRun> runs) override {
     if (args.kind == ops::RowKind::kDecode && args.is_adapted()) send_update(args);
     if (args.kind == ops::RowKind::kDecode) return channel_->send_picks(report(layer, args));
-    const std::span picks(reinterpret_cast<int32_t*>(prefill_picks_.get()),
-                          static_cast<size_t>(args.rows) * args.picks_per_row);
-    device_.copy(picks.data(), args.picks, picks.size_bytes());
-    device_.synchronize();
-    histogram_.count(picks);
-    if (cpu_shares_ && layout_.layers[layer].is_nvfp4()) {
-      cpu_prefill_->begin_layer(layer, args, picks, histogram_);
-    } else {
-      prefetcher_->need(layer, histogram_);
-    }
-    const Lock lock(cache_.mutex);
-    cache_.directory.observe_prefill(layer, picks, runs);
+    const size_t count = static_cast<size_t>(args.rows) * args.picks_per_row;
+    device_.copy_staged(prefill_picks_.get(), args.picks, sizeof(int32_t) * count);
+    device_.signal(*picks_sent_);
+    announced_runs_.assign(runs.begin(), runs.end());
+    // The CPU must have its inputs at once. Otherwise the picks are read while the device runs the shared expert.
+    if (cpu_shares_) plan_prefill(layer, args);
   }
 
   void run(int layer, ops::ExpertMlpArgs args) override {
     if (args.kind == ops::RowKind::kDecode) return channel_->run_experts(report(layer, args));
+    if (!cpu_shares_) plan_prefill(layer, args);
     const auto run_on_gpu = [&] { run_waves(layout_.complete(args, layer, prefill_slots_.data())); };
     cpu_prefill_ ? cpu_prefill_->finish_layer(run_on_gpu) : run_on_gpu();
   }
@@ -259,6 +254,20 @@ class OffloadStore final : public ExpertStore {
     return how.has_value();
   }
 
+  void plan_prefill(int layer, const ops::ExpertMlpArgs& args) {
+    const std::span picks(reinterpret_cast<const int32_t*>(prefill_picks_.get()),
+                          static_cast<size_t>(args.rows) * args.picks_per_row);
+    picks_sent_->wait();
+    histogram_.count(picks);
+    if (cpu_shares_ && layout_.layers[layer].is_nvfp4()) {
+      cpu_prefill_->begin_layer(layer, args, picks, histogram_);
+    } else {
+      prefetcher_->need(layer, histogram_);
+    }
+    const Lock lock(cache_.mutex);
+    cache_.directory.observe_prefill(layer, picks, announced_runs_);
+  }
+
   void run_waves(const ops::ExpertMlpArgs& args) {
     while (true) {
       const bool last = prefetcher_->await_wave(prefill_slots_.host());
@@ -342,6 +351,8 @@ class OffloadStore final : public ExpertStore {
   std::unique_ptr<ops::HostBackend> cpu_;  // its threads are not pinned to cores, which gained nothing on one socket
 
   device::Buffer prefill_picks_;
+  std::unique_ptr<device::Event> picks_sent_ = device_.create_event();
+  std::vector<ops::RowRun> announced_runs_;
   device::MirroredArray<const std::byte*> prefill_slots_;
   ExpertHistogram histogram_;
   bool in_prefill_ = false;

@@ -359,12 +359,12 @@ void ExpertPrefetcher::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
 
 // The engine's thread is waiting and no step is running, so the lock may as well be kept.
 void ExpertPrefetcher::make_loan(memory::LentSlots lent) {
-  cache_.counters.displaced += cache_.directory.lend(std::move(lent), [this](const Move& move) {
+  device::Queue& queue = *up_[0];  // only one, since a move may fill the slot that an earlier one left
+  cache_.counters.displaced += cache_.directory.lend(std::move(lent), [&](const Move& move) {
     const auto [from, to] = ends_of(move);
-    device::Queue& queue = *(move.to_device() ? up_ : down_)[0];
     queue.copy(to, from, cache_.bytes_of(move.expert));
-    queue.synchronize();
   });
+  queue.synchronize();
   loan_.reset();
   settled_ = false;
   cache_.changed.notify_all();

@@ -37,6 +37,7 @@ struct ModelLimits {
   // A batch of more rows than this takes so many at once, while unused pages have room for that scratch. It needs
   // borrows_scratch, a lone rank and no adapters.
   int long_chunk_rows = std::numeric_limits<int>::max();
+  int longest_chunk_rows = 0;                // which such a batch takes instead, where there is room for that too
   std::optional<memory::ExpertTiers> tiers;  // unless every expert stays on the device
   experts::OffloadOptions offload;
   const checkpoint::DrafterCheckpoint* drafter = nullptr;  // read only while the model loads

@@ -161,12 +161,15 @@ uint64_t Model::place_scratch(int chunk_rows) {
 }
 
 void Model::try_long_chunks() {
-  const int rows = limits_.long_chunk_rows;
-  if (prefill_.rows() <= rows || prefill_scratch_.chunk_rows() == rows) return;
+  if (prefill_.rows() <= limits_.long_chunk_rows) return;
   claim_pages();
-  if (!has_room_for(prefill_scratch_.loan_bytes(rows), loans_.pages)) return;
-  borrow({loans_.pages, place_scratch(rows), loans_.host_changes});
-  prefill_.cut_chunks(rows);
+  for (const int most : {limits_.longest_chunk_rows, limits_.long_chunk_rows}) {
+    const int rows = std::min(most, prefill_.rows());
+    if (rows <= prefill_scratch_.chunk_rows() || !has_room_for(prefill_scratch_.loan_bytes(rows), loans_.pages))
+      continue;
+    borrow({loans_.pages, place_scratch(rows), loans_.host_changes});
+    prefill_.cut_chunks(rows);
+  }
 }
 
 void Model::borrow(const Loans& loans) {

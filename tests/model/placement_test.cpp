@@ -134,6 +134,30 @@ TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
   EXPECT_EQ(chunks, (std::vector<uint64_t>{2, 5, 2}));
 }
 
+TEST_P(Placement, ABatchTakesTheLongestChunksThatPagesLeaveRoomFor) {
+  SLOW_UNDER_SANITIZERS();
+  const std::vector<TokenId> tokens = random_tokens(120, 1);
+  const std::vector runs{run_of(tokens, 0, 120, 0)};
+  const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_).prompt(runs);
+  ModelLimits limits = kTestLimits;
+  limits.prefill_rows = 120;
+  limits.chunk_rows = 25;
+  limits.long_chunk_rows = 60;
+  limits.longest_chunk_rows = 128;
+  limits.tiers = {.device_slots = 24, .fewest_device_slots = 8, .host_slots = 24};
+  limits.offload.rates = kBalanced;
+  limits.borrows_scratch = true;
+  std::vector<uint64_t> chunks;  // in a layer, as the cache gets larger
+  for (limits.pages = 1; limits.pages < 64 && (chunks.empty() || chunks.back() > 1); limits.pages += 2) {
+    ForcedModel forced(backend(), *checkpoint_, limits);
+    const uint64_t pulse = forced.model().pulse();
+    EXPECT_TRUE(same_rows(forced.prompt(runs), expected));
+    chunks.push_back((forced.model().pulse() - pulse) / checkpoint_->config().layers.size());
+  }
+  chunks.erase(std::ranges::unique(chunks).begin(), chunks.end());
+  EXPECT_EQ(chunks, (std::vector<uint64_t>{5, 2, 1}));
+}
+
 TEST_P(Placement, PagesTakeTheirMemoryFromExperts) {
   SLOW_UNDER_SANITIZERS();
   borrows_scratch_ = false;
@@ -359,16 +383,17 @@ INSTANTIATE_TEST_SUITE_P(, PlacementOnGpu, testing::Values("cuda", "cuda_eager",
 class LongChunks : public PlacementOnGpu {};
 
 TEST_P(LongChunks, OfTheRealLength) {
-  const std::vector<TokenId> tokens = random_tokens(16500, 1);
-  TokenRun run = run_of(tokens, 0, 16500, 0);
-  run.unread_rows = 16300;
+  const std::vector<TokenId> tokens = random_tokens(32900, 1);
+  TokenRun run = run_of(tokens, 0, 32900, 0);
+  run.unread_rows = 32700;
   ModelLimits limits = kTestLimits;
-  limits.prefill_rows = limits.window = 16500;
-  limits.pages = 129;
+  limits.prefill_rows = limits.window = 32900;
+  limits.pages = 258;
   limits.chunk_rows = 2048;
   const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_, limits).prompt({run});
-  limits.pages = 8000;
+  limits.pages = 16000;
   limits.long_chunk_rows = 16384;
+  limits.longest_chunk_rows = 32768;
   limits.tiers = kHalf;
   limits.offload.rates = kBalanced;
   limits.borrows_scratch = true;

@@ -13,8 +13,8 @@ namespace {
 
 constexpr int kGpuChunkRows = 8192;
 constexpr int kCpuChunkRows = 512;
-// Each expert then gets twice the rows, so less of its matmuls is padding. The plan keeps no room for this scratch,
-// which would shorten the window.
+// Each expert then gets twice or four times the rows, so less of its matmuls is padding. The plan keeps no room for
+// this scratch, which would shorten the window.
 constexpr int kLongChunkRows = 2 * kGpuChunkRows;
 // A prefill batch whose experts have to be fetched takes enough rows for their GEMMs to hide the copies.
 constexpr int kChunksInTieredBatch = 4;
@@ -372,6 +372,7 @@ model::ModelLimits planned_limits(const checkpoint::Checkpoint& own, const Engin
   const bool waits_for_experts = required.low_vram || uses_disk(required.memory, plan);
   if (limits.borrows_scratch && !waits_for_experts && options.ranks.ranks() == 1 && !limits.adapters) {
     limits.long_chunk_rows = kLongChunkRows;
+    limits.longest_chunk_rows = 2 * kLongChunkRows;
   }
   return limits;
 }
