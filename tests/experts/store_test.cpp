@@ -157,27 +157,6 @@ TEST_P(Store, ExclusiveTiersSwapAndNeverReadTheDisk) {
   EXPECT_EQ(done.extra_lanes > 0, backend().capabilities().host_polling);
 }
 
-TEST_P(Store, LanesPromoteMissesAsTheyFetchThem) {
-  if (!backend().capabilities().host_polling) GTEST_SKIP() << "this back end has no lanes";
-  lanes_ = 4;
-  offload(kExclusive, kBalanced);
-  for (int round = 0; round < 2000 && store_->counters().promoted_misses < 20 && !HasFatalFailure(); ++round) step(2);
-  const ExpertCounters done = store_->counters();
-  EXPECT_GE(done.promoted_misses, 20);
-  EXPECT_GT(done.layers_without_host, 0);
-}
-
-TEST_P(Store, ALinkAsFastAsTheCpuTakesStripsOfGateAndUp) {
-  if (!backend().capabilities().host_polling) GTEST_SKIP() << "this back end divides no expert";
-  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8}) {
-    choose_format(format);
-    offload(kFewestOnDevice, MissRates{.cpu = 1, .cpu_more_rows = 4, .link = 1, .fetch = 1});
-    for (int round = 0; round < 30; ++round) step(1 + round % 3 * 4);
-    EXPECT_GT(store_->counters().divided, 10) << name_of(format);
-    store_.reset();
-  }
-}
-
 TEST_P(Store, FewerSlotsThanALayerHasExperts) {
   offload({.device_slots = 7, .fewest_device_slots = 4, .host_slots = layout().count()}, kBalanced);
   EXPECT_EQ(exercise().disk_reads, 0);
@@ -380,6 +359,25 @@ TEST_P(PollingStore, TheDeviceGivesUpOnAStalledHost) {
   EXPECT_TRUE(fails_with([&] { keep_stepping(); }, {"stalled"}));
   release.set_value();
   EXPECT_TRUE(fails_with([&] { step(1); }, {"stalled"}));
+}
+
+TEST_P(PollingStore, LanesPromoteMissesAsTheyFetchThem) {
+  lanes_ = 4;
+  offload(kExclusive, kBalanced);
+  for (int round = 0; round < 2000 && store_->counters().promoted_misses < 20 && !HasFatalFailure(); ++round) step(2);
+  const ExpertCounters done = store_->counters();
+  EXPECT_GE(done.promoted_misses, 20);
+  EXPECT_GT(done.layers_without_host, 0);
+}
+
+TEST_P(PollingStore, ALinkAsFastAsTheCpuTakesStripsOfGateAndUp) {
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8}) {
+    choose_format(format);
+    offload(kFewestOnDevice, MissRates{.cpu = 1, .cpu_more_rows = 4, .link = 1, .fetch = 1});
+    for (int round = 0; round < 30; ++round) step(1 + round % 3 * 4);
+    EXPECT_GT(store_->counters().divided, 10) << name_of(format);
+    store_.reset();
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, PollingStore, testing::Values("cpu", "cuda", "cuda_portable"), ops::backend_case_name);

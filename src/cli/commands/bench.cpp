@@ -118,15 +118,15 @@ class Bench {
     for (const bench::DraftMode& mode :
          report_.drafter.empty() ? std::vector<bench::DraftMode>(1) : bench::draft_modes(report_.random_weights)) {
       runs_.set_routings(routings);
-      bench::BenchResult& result = repeat(
-          {"decode", streams, context, options_.new_tokens},
-          [&](bench::BenchResult& run) { run.timing = runs_.decode(streams, context, options_.new_tokens, mode); });
-      result.mode = mode;
-      if (!mode.drafts) {
-        plain_rate = result.median();
-        result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
-      }
-      result.times_plain = result.median() / plain_rate;
+      bench::BenchResult& result =
+          repeat({"decode", streams, context, options_.new_tokens}, [&](bench::BenchResult& run) {
+            run.timing = runs_.decode(streams, context, options_.new_tokens, mode);
+            run.mode = mode;
+            run.times_plain = mode.drafts ? run.timing.rate() / plain_rate : 1;
+          });
+      if (mode.drafts) continue;
+      plain_rate = result.median();
+      result.least_seconds = limits_.decode_seconds(result.timing, streams, context);
     }
   }
 
