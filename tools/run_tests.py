@@ -147,7 +147,7 @@ def collect_sanitizer_reports(folder: Path) -> None:
 def gpu_sanitizer_suites(bin_dir: Path) -> list[Suite]:
     suites = []
     for name in GPU_SANITIZED_PROGRAMS:
-        plain = gtest_suite(bin_dir / name, f"*Sanitize*-*cpu*:*Cpu*:{VULKAN_CASES}")
+        plain = gtest_suite(bin_dir / name, "*Sanitize*cuda*")
         if "Sanitize" in subprocess.check_output([*plain.command, "--gtest_list_tests"], text=True):
             for tool in GPU_SANITIZERS:
                 command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *plain.command]

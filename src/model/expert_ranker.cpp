@@ -27,6 +27,9 @@ ExpertRanker::ExpertRanker(device::Device& device, const checkpoint::ModelConfig
       biases_(config.layers.size()),
       terms_(device, bytes_needed(config, decode_rows) / sizeof(float)),
       scores_(config.experts) {
+  // The dense layers' terms are never written, but are downloaded with the rest.
+  const std::vector<float> zeros(static_cast<size_t>(most_rows_) * row_terms_);
+  device.copy_now(terms_.data(), zeros.data(), sizeof(float) * zeros.size());
   for (size_t layer = 0; layer < biases_.size(); ++layer) {
     if (!config.layers[layer].moe) continue;
     biases_[layer].resize(config.experts);

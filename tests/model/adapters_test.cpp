@@ -129,8 +129,9 @@ TEST_P(Adapters, SanitizeAPrefillThatTheCpuShares) {
   prompt_tokens_ = 2;
   rates_.prefill = rates_.prefill_more_rows = 8;
   const ExpertCounters done = expect_same_bits({.device_slots = 8, .fewest_device_slots = 8, .host_slots = 24});
-  // The CPU has no model of Vulkan's cooperative matrices.
-  EXPECT_EQ(done.prefill_on_cpu > 0, backend().description().find("cooperative") == std::string::npos);
+  // The CPU has no model of AMD's matrix instructions, or of Vulkan's cooperative matrices.
+  EXPECT_EQ(done.prefill_on_cpu > 0,
+            GetParam() != "hip" && backend().description().find("cooperative") == std::string::npos);
 }
 
 TEST_P(Adapters, InHostMemoryWithExpertsInWaves) {

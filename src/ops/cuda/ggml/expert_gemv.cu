@@ -25,6 +25,7 @@ struct alignas(16) QuantizedCell {
   int32_t total;
   float step;
   float float_total;
+  float padding;  // which is written too, since whole cells are copied
 };
 
 constexpr int kSuperblockInputs = kSuperblockColumns / ggml::kCellColumns;
@@ -67,6 +68,7 @@ SLUICE_DEVICE void store_quantized(Bf16 value, int column, unsigned lanes, Quant
   cell.total = total;
   cell.float_total = static_cast<float>(total);
   cell.step = 2 * quantizer.step();
+  cell.padding = 0;
 }
 
 __global__ void __launch_bounds__(kQuantizeThreads)

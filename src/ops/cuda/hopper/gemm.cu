@@ -215,7 +215,9 @@ SLUICE_DEVICE void consume_block(int tiles, int bits, Ring<kFormat>& ring, Sums&
     }
     // 3. Hand the stage back. With MMAs in flight across the loop's end, the compiler would serialize them all.
     wgmma_wait<0>();
-    if (lane_index() < (ring.paired ? 2 : 1)) empty.arrive_in(lane_index());
+    __syncwarp();
+    if (lane_index() == 0) empty.arrive();
+    if (lane_index() == 0 && ring.paired) empty.arrive_in(1 - blockIdx.x % 2);
   }
 #pragma unroll
   for (int i = 0; i < kStripsPerWarp * kGemmRows / 2; ++i) pin(sums[i / 64][i / 4 % 16][i % 4]);

@@ -164,6 +164,7 @@ __global__ void __launch_bounds__(kTileThreads) shrink_tile_kernel(LowRankArgs a
 }
 
 // Column 2t + o of MMA result n stands for the warp's column 8t + 2n + o, so that a lane ends with eight neighbours.
+// A row of -1 has another adapter, and so may have no values at these ranks.
 SLUICE_DEVICE void multiply_by_b(const LowRankArgs& args, const Bf16* weights, const LowRankPart& part,
                                  const int (&rows)[4], TileSums& sums) {
   const int g = lane_index() / 4;
@@ -179,9 +180,10 @@ SLUICE_DEVICE void multiply_by_b(const LowRankArgs& args, const Bf16* weights, c
       if (first >= part.rank) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
+        right[half][i] = __ldg(reinterpret_cast<const uint32_t*>(b + first * kUpdateTile + 2 * i * kChunkRanks));
+        if (rows[i] < 0) continue;
         left[half][i] =
             __ldcg(reinterpret_cast<const uint32_t*>(args.hidden.row(rows[i]) + part.first_hidden + first) + t);
-        right[half][i] = __ldg(reinterpret_cast<const uint32_t*>(b + first * kUpdateTile + 2 * i * kChunkRanks));
       }
     }
 #pragma unroll
@@ -208,6 +210,9 @@ __global__ void __launch_bounds__(kTileThreads) expand_tile_kernel(LowRankArgs a
   const int end = min(start + kTilesOfColumns * kUpdateTile, args.out.width);
   tile.for_each_adapter([&](int place) {
     const Bf16* weights = place < 0 ? nullptr : args.adapters[place].weights_of(tile.expert);
+    int own_rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) own_rows[i] = places[i] == place ? rows[i] : -1;
     for (int first = start; first < end; first += kUpdateTile) {
       LowRankPart part;
       if (place >= 0) part = args.adapters[place].tile(first);
@@ -219,7 +224,7 @@ __global__ void __launch_bounds__(kTileThreads) expand_tile_kernel(LowRankArgs a
         if (kOutput == UpdateOutput::kAddToBf16) before[i] = load_fresh(args.out.as<Bf16>().row(rows[i]) + column);
       }
       TileSums sums = {};
-      if (part.rank > 0) multiply_by_b(args, weights, part, rows, sums);
+      if (part.rank > 0) multiply_by_b(args, weights, part, own_rows, sums);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (places[i] != place) continue;

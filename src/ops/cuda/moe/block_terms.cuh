@@ -26,7 +26,8 @@ struct alignas(16) QuantizedBlock {
   // An E2M1 dot product starts here: it cancels the weights' offset, and leaves the bits of kRoundingShift + dot.
   int32_t start;
   float step;
-  float total;  // of the integers
+  float total;    // of the integers
+  float padding;  // which is written too, since whole blocks are copied
 };
 
 // A QuantizedBlock in registers.

@@ -36,6 +36,7 @@ SLUICE_DEVICE void store_quantized(Bf16 value, int column, unsigned lanes, float
     block.start = __float_as_int(kRoundingShift) - kE2m1Offset * sum;
     block.step = quantizer.step();
     block.total = static_cast<float>(sum);
+    block.padding = 0;
   }
 }
 
