@@ -21,7 +21,7 @@ constexpr double kOffloadedLayerSeconds = 52e-6;
 constexpr double kFractionOfMissRate = 0.65;
 // The link and the CPU read the same memory, and have not been measured to take more of its rate than this.
 constexpr double kMostOfHostRate = 0.94;
-constexpr double kFractionOfCpuRate = 0.84;
+constexpr double kFractionOfCpuRate = 0.7;
 constexpr double kFractionOfLink = 0.87;
 
 // A prompt of this many tokens picks half of the experts.
@@ -32,7 +32,7 @@ constexpr double kTokensForHalfTheCpusRate = 2000;
 
 // Some formats take longer to dequantize than to read. No other GPU is taken to be faster at it than an H100.
 struct FormatRates {
-  double fraction_of_flops = 0.43;  // in prefill
+  double fraction_of_flops = 0.51;  // in prefill
   double weights_per_second = HUGE_VAL;
 };
 

@@ -91,21 +91,21 @@ def test_the_published_configs(plan, real_dir, config, layout, gibibytes):
     assert (gpu["dense_bytes"] + gpu["expert_bytes"]) / GIB == pytest.approx(gibibytes, abs=3)
 
 
-H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 55 --host-bandwidth 136"
-H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 126"
+H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 55 --host-bandwidth 167"
+H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 132"
 
 
 # Runs of `sluice bench`. The smaller GPU memory holds the share of the experts that its run had.
 @pytest.mark.parametrize(
     ("line", "decode", "prefill"),
     [
-        (f"{H200} --prompt-tokens 32768", 85.5, 8408),
-        (f"{H100} --context-tokens 131072 --prompt-tokens 131072", 338, 32100),
-        (H100, 377, 34748),
-        (f"{H100} --vram 32.9G", 254, 15688),
+        (f"{H200} --prompt-tokens 32768", 99.4, 9447),
+        (f"{H100} --context-tokens 131072 --prompt-tokens 131072", 354, 37654),
+        (H100, 403, 41847),
+        (f"{H100} --vram 32.9G", 294, 16740),
         ("synthetic:slice:exl3 --gpu h100", 355, 24004),
         ("synthetic:slice:mix256k --gpu h100", 361, 19786),
-        ("synthetic:slice --gpu none --host-bandwidth 137 --context-tokens 16", 15.4, None),
+        ("synthetic:slice --gpu none --host-bandwidth 140 --context-tokens 16", 16.0, None),
     ],
 )
 def test_estimates_are_near_what_was_measured(plan, line, decode, prefill):
