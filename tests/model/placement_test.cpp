@@ -100,10 +100,7 @@ TEST_P(Placement, SanitizePrefillTakesItsScratchFromExperts) {
 }
 
 // After the first layer every page is taken and filled, and after the second they are freed again.
-TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
-  const std::vector<TokenId> tokens = random_tokens(120, 1);
-  const std::vector runs{run_of(tokens, 0, 70, 0), run_of(tokens, 0, 50, 1)};
-  const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_).prompt(runs);
+ModelLimits with_long_chunks() {
   ModelLimits limits = kTestLimits;
   limits.prefill_rows = 120;
   limits.chunk_rows = 25;
@@ -111,7 +108,14 @@ TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
   limits.tiers = {.device_slots = 24, .fewest_device_slots = 8, .host_slots = 24};
   limits.offload.rates = kBalanced;
   limits.borrows_scratch = true;
-  ForcedModel forced(backend(), *checkpoint_, limits);
+  return limits;
+}
+
+TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
+  const std::vector<TokenId> tokens = random_tokens(120, 1);
+  const std::vector runs{run_of(tokens, 0, 70, 0), run_of(tokens, 0, 50, 1)};
+  const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_).prompt(runs);
+  ForcedModel forced(backend(), *checkpoint_, with_long_chunks());
   Model& model = forced.model();
   memory::KvCache& cache = model.cache();
   const std::vector filled(cache.layout().bytes(), std::byte{0xFF});
@@ -139,14 +143,8 @@ TEST_P(Placement, ABatchTakesTheLongestChunksThatPagesLeaveRoomFor) {
   const std::vector<TokenId> tokens = random_tokens(120, 1);
   const std::vector runs{run_of(tokens, 0, 120, 0)};
   const std::vector<Fingerprint> expected = ForcedModel(backend(), *checkpoint_).prompt(runs);
-  ModelLimits limits = kTestLimits;
-  limits.prefill_rows = 120;
-  limits.chunk_rows = 25;
-  limits.long_chunk_rows = 60;
+  ModelLimits limits = with_long_chunks();
   limits.longest_chunk_rows = 128;
-  limits.tiers = {.device_slots = 24, .fewest_device_slots = 8, .host_slots = 24};
-  limits.offload.rates = kBalanced;
-  limits.borrows_scratch = true;
   std::vector<uint64_t> chunks;  // in a layer, as the cache gets larger
   for (limits.pages = 1; limits.pages < 64 && (chunks.empty() || chunks.back() > 1); limits.pages += 2) {
     ForcedModel forced(backend(), *checkpoint_, limits);

@@ -143,3 +143,11 @@ def test_a_prompt_that_reads_experts_from_files_gives_that_rate_beside_the_disks
     expert_bytes = paged["disk"]["bytes_per_second"] * paged["seconds"] / paged["experts_from_disk"]
     assert expert_bytes == pytest.approx(3 * 256 * 1024 * 9 / 16, rel=0.01)
     assert paged["disk"]["ceiling_bytes_per_second"] > 0
+
+
+def test_the_log_describes_a_drafted_run_as_the_table_does(sluice):
+    run = bench(sluice, {"--tests": "decode", "--drafter": "dspark"})
+    assert run.returncode == 0, run.stderr
+    described = r"a step takes [\d.]+ ms|at the \w+ rates: [\d.]+ times plain"
+    assert len(re.findall(described, run.stdout)) == 5
+    assert re.findall(described, run.stderr) == re.findall(described, run.stdout)
