@@ -81,7 +81,9 @@ SLUICE_ON_EACH_BACKEND(Loading);
 // of an expert in place of its six scalars.
 TEST(LoadedSize, OfTheRelease) {
   SLOW_UNDER_SANITIZERS();
-  const uint64_t expected = 248'369'266'176 + 774'144 * 2 + 57 * 128 * 6144 * 2 + 57 * 128 * (1536 * 4 - 6 * 4);
+  const uint64_t head_bases = 200'064 * 6144 / 64;  // a byte for each 64 weights of the split head
+  const uint64_t expected =
+      248'369'266'176 + 774'144 * 2 + 57 * 128 * 6144 * 2 + 57 * 128 * (1536 * 4 - 6 * 4) + head_bases;
   const std::unique_ptr<checkpoint::Checkpoint> release = checkpoint::open_checkpoint("synthetic:full");
   EXPECT_EQ(Weights::dense_bytes(*release) + expert_layout(*release).bytes(), expected);
 }

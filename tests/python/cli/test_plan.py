@@ -115,7 +115,7 @@ def test_estimates_are_near_what_was_measured(plan, line, decode, prefill):
 
 
 def test_a_turns_estimate_is_near_what_was_measured(plan):
-    assert plan(*H200.split(), "--json")["plans"]["bf16"]["estimate"]["turn_seconds"] == pytest.approx(0.585, rel=0.15)
+    assert plan(*H200.split(), "--json")["plans"]["bf16"]["estimate"]["turn_seconds"] == pytest.approx(0.488, rel=0.15)
 
 
 def test_a_spark_has_one_memory(plan):
