@@ -99,7 +99,6 @@ TEST_P(Placement, SanitizePrefillTakesItsScratchFromExperts) {
   EXPECT_EQ(done.displaced, 16);
 }
 
-// After the first layer every page is taken and filled, and after the second they are freed again.
 ModelLimits with_long_chunks() {
   ModelLimits limits = kTestLimits;
   limits.prefill_rows = 120;
@@ -111,6 +110,7 @@ ModelLimits with_long_chunks() {
   return limits;
 }
 
+// After the first layer every page is taken and filled, and after the second they are freed again.
 TEST_P(Placement, SanitizeLongChunksHaveTheRoomOfPagesOnlyWhileThoseAreUnused) {
   const std::vector<TokenId> tokens = random_tokens(120, 1);
   const std::vector runs{run_of(tokens, 0, 70, 0), run_of(tokens, 0, 50, 1)};
