@@ -214,9 +214,10 @@ SLUICE_DEVICE void consume_block(int tiles, int bits, Ring<kFormat>& ring, Sums&
       }
     }
     // 3. Hand the stage back. With MMAs in flight across the loop's end, the compiler would serialize them all.
+    // An arrival orders only its own thread's reads of the weights. The other block writes only activations here, which
+    // the warp's MMAs have read as one.
     wgmma_wait<0>();
-    __syncwarp();
-    if (lane_index() == 0) empty.arrive();
+    empty.arrive();
     if (lane_index() == 0 && ring.paired) empty.arrive_in(1 - blockIdx.x % 2);
   }
 #pragma unroll
@@ -226,12 +227,13 @@ SLUICE_DEVICE void consume_block(int tiles, int bits, Ring<kFormat>& ring, Sums&
 template <WeightFormat kFormat>
 __global__ void __launch_bounds__(kThreads, 1)
     gemm_kernel(LinearArgs args, GroupedRows grouped, dim3 blocks, bool paired, const std::byte* swizzled) {
-  // 1. Lay out shared memory. A stage is full after each copy, and empty after each consumer warp.
+  // 1. Lay out shared memory. A stage is full after each copy, and empty after each consumer and each of the other
+  // block's consumer warps.
   extern __shared__ std::byte shared[];
   __shared__ PhaseBarrier barriers[2 * Ring<kFormat>::kStages];
   Ring<kFormat> ring{shared + (-shared_address(shared) % kSwizzleAlignmentBytes), barriers, paired};
   if (threadIdx.x < 2 * ring.kStages)
-    barriers[threadIdx.x].init(threadIdx.x < ring.kStages ? ring.kCopies : (paired ? 2 : 1) * kGemmWarps);
+    barriers[threadIdx.x].init(threadIdx.x < ring.kStages ? ring.kCopies : (kWarpSize + (paired ? 1 : 0)) * kGemmWarps);
   sync_cluster();
   pdl_wait();
 

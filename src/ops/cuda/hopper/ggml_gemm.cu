@@ -130,7 +130,7 @@ struct Ring {
   SLUICE_DEVICE void init(int producers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(kGemmWarps);
+      empty[stage].init(kGemmWarps * kWarpSize);
     }
   }
   static SLUICE_DEVICE int offset(uint32_t count) { return kOffset + count % kStages * kStageBytes; }
@@ -140,10 +140,8 @@ struct Ring {
     full[count % kStages].start_bulk_copy(shared + offset(count), from, bytes);
   }
   SLUICE_DEVICE void await(uint32_t count) { full[count % kStages].await(count / kStages % 2); }
-  SLUICE_DEVICE void release(uint32_t count) {
-    __syncwarp();
-    if (lane_index() == 0) empty[count % kStages].arrive();
-  }
+  // By every consumer, since an arrival orders only its own thread's reads.
+  SLUICE_DEVICE void release(uint32_t count) { empty[count % kStages].arrive(); }
 
   PhaseBarrier full[kStages];
   PhaseBarrier empty[kStages];
