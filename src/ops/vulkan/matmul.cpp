@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "ops/split_bf16.h"
 #include "ops/vulkan/low_rank.h"
 #include "ops/vulkan/operations.h"
 
@@ -12,6 +13,9 @@ namespace {
 static_assert(shader::kBf16Output == static_cast<int>(LinearOutput::kBf16) &&
               shader::kFloatOutput == static_cast<int>(LinearOutput::kFloat) &&
               shader::kSwigluOutput == static_cast<int>(LinearOutput::kSwiglu));
+static_assert(shader::kSplitNibblesOffset == split::kNibblesOffset &&
+              shader::kSplitBasesOffset == split::kBasesOffset && shader::kSplitTileBytes == split::kTileBytes &&
+              shader::kSplitUpperBitsBytes == split::kUpperBitsBytes);
 
 constexpr int kIntegerGemvThreads = 8 * kExpertAccumulators;
 constexpr int kSharedBytesForTwoGroups = 48 * 1024;  // of columns, in a step of matrix_gemm

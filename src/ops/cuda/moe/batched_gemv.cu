@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     batched_gemv_kernel(ExpertMlpArgs args, bool gated, const InputTile* tiles, Bf16* out) {
   extern __shared__ __align__(16) std::byte stage_memory[];
   Stage* stages = reinterpret_cast<Stage*>(stage_memory);
-  const PickGroup<kPicks> group = find_picks<kPicks>(args, blockIdx.y);
+  const PickGroup<kPicks> group = find_picks<kPicks>(args);
   if (group.count == 0 || group.slot == nullptr) {
     pdl_release();
     return pdl_wait_in_first_block();

@@ -49,8 +49,9 @@ struct PickGroup {
 // The picks and slots are at least two kernels old, so this may come before the PDL wait. Weights cannot load until it
 // returns, so its own loads go out together.
 template <int kPicks>
-SLUICE_DEVICE PickGroup<kPicks> find_picks(const ExpertMlpArgs& args, int own) {
+SLUICE_DEVICE PickGroup<kPicks> find_picks(const ExpertMlpArgs& args) {
   constexpr int kAtOnce = 4;
+  const int own = blockIdx.y;
   const int total = kPicks > 1 ? args.rows * args.picks_per_row : 0;
   int experts[kAtOnce];
   const auto load_picks = [&](int first) {
@@ -87,7 +88,7 @@ SLUICE_DEVICE PickGroup<kPicks> find_picks(const ExpertMlpArgs& args, int own) {
 template <int kPicks>
 SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, bool gated) {
   const int expert = __ldcg(args.picks + blockIdx.y);
-  PickGroup<kPicks> group = find_picks<kPicks>(args, blockIdx.y);
+  PickGroup<kPicks> group = find_picks<kPicks>(args);
   if (group.slot == nullptr && gated && args.divided != nullptr) {
     const std::byte* weights = read_slot(&args.divided->weights, 0);
     const DividedExpert divided{weights, __ldcg(&args.divided->expert), __ldcg(&args.divided->columns)};

@@ -17,6 +17,10 @@ const int kClassRun = 8;
 const int kPatchHeadWidth = 80;
 const int kBlockPatches = 128;
 const int kHadamardWidth = 128;
+const int kSplitNibblesOffset = 1024;
+const int kSplitBasesOffset = 1536;
+const int kSplitTileBytes = 1552;
+const int kSplitUpperBitsBytes = 512;
 
 // WeightFormat
 const int kSplitBf16 = -1;

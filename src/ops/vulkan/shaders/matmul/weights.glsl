@@ -125,11 +125,11 @@ FetchedWeights[2] fetch_both(Address tile, int lane) {
 
 // For kSplitBf16, whose layout is in ops/split_bf16.h. `tile` is then the address of the tile's upper bits.
 FetchedWeights[2] fetch_split(Address matrix, int strip, int tile, int lane) {
-  const Address start = row_of(matrix, strip * tiles_per_strip(), 1552 + 512);
-  const Address own = row_of(start, tile, 1552);
-  const Address upper_bits = advance(start, tiles_per_strip() * 1552 + tile * 512);
-  const uvec4 nibbles = load_chunk(own, 64 + lane);
-  const uint bases = load_short(own, 768 + lane / 4);
+  const Address start = row_of(matrix, strip * tiles_per_strip(), kSplitTileBytes + kSplitUpperBitsBytes);
+  const Address own = row_of(start, tile, kSplitTileBytes);
+  const Address upper_bits = advance(start, tiles_per_strip() * kSplitTileBytes + tile * kSplitUpperBitsBytes);
+  const uvec4 nibbles = load_chunk(own, kSplitNibblesOffset / 16 + lane);
+  const uint bases = load_short(own, kSplitBasesOffset / 2 + lane / 4);
   return FetchedWeights[](FetchedWeights(upper_bits, uvec4[](load_chunk(own, lane), nibbles), bases, 0u),
                           FetchedWeights(upper_bits, uvec4[](load_chunk(own, 32 + lane), nibbles), bases, 0u));
 }
