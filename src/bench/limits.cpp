@@ -55,6 +55,7 @@ TokenCosts::TokenCosts(const checkpoint::Checkpoint& checkpoint, ops::CacheForma
   if (checkpoint.weights().head.format == WeightFormat::kBf16) {
     head.bytes *= 1.0 * ops::streamed_tile_bytes(WeightFormat::kSplitBf16) / ops::tile_bytes(WeightFormat::kBf16);
   }
+  head_bytes_ = head.bytes;
   dense_bytes_ = dense.bytes + head.bytes;
   expert_bytes_ = experts.bytes / std::max(moe_layers_, 1);
 }

@@ -19,6 +19,7 @@ class TokenCosts {
 
   double step_weights() const { return linear_flops_ / 2 + head_weights_; }  // for one stream
   WeightFormat expert_format() const { return expert_format_; }              // of the last layer
+  double head_bytes() const { return head_bytes_; }                          // that a step reads
   int moe_layers() const { return moe_layers_; }
   double picks() const { return picks_; }  // of a token's in one layer, those that fall on these experts on average
   double expert_bytes() const { return expert_bytes_; }  // of one, on average
@@ -34,6 +35,7 @@ class TokenCosts {
   const checkpoint::ModelConfig& config_;
   double plane_row_bytes_;
   double dense_bytes_ = 0;
+  double head_bytes_ = 0;
   double expert_bytes_ = 0;
   double picks_ = 0;
   double linear_flops_ = 0;      // for a token

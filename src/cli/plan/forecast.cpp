@@ -98,9 +98,8 @@ SpeedEstimate estimate_speed(const checkpoint::Checkpoint& checkpoint, const eng
   };
   estimate.step_seconds +=
       host_kv_seconds(std::min(workload.context_tokens, checkpoint.config().kept_blocks * kBlockTokens));
-  if (rank.required.low_vram && rank.required.low_vram->head_on_host) {
-    estimate.step_seconds += static_cast<double>(model::Weights::host_bytes(checkpoint, {.head = true})) / link;
-  }
+  if (rank.required.low_vram && rank.required.low_vram->head_on_host)
+    estimate.step_seconds += costs.head_bytes() / link;
   estimate.step_seconds +=
       std::max((bytes - missed_bytes) / ceilings.gpu_read, costs.step_weights() / rates.weights_per_second) +
       missed_bytes / std::min(kFractionOfMissRate * costs.miss_bytes_per_second(ceilings), host_limit) +
