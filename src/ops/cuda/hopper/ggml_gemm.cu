@@ -124,13 +124,14 @@ __global__ void __launch_bounds__(kPrepareWarps* kWarpSize)
 }
 
 // Stages in shared memory. Their users count them from the kernel's start, so a count says where a stage is, and its
-// barriers' phase.
-template <int kStages, int kStageBytes, int kOffset>
+// barriers' phase. An arrival orders only its own thread's reads, so all of a warp's lanes release a stage that they
+// read themselves. One that only wgmma reads needs one lane, which is a tenth quicker.
+template <int kStages, int kStageBytes, int kOffset, int kReleasingLanes>
 struct Ring {
   SLUICE_DEVICE void init(int producers) {
     for (int stage = 0; stage < kStages; ++stage) {
       full[stage].init(producers);
-      empty[stage].init(kGemmWarps * kWarpSize);
+      empty[stage].init(kGemmWarps * kReleasingLanes);
     }
   }
   static SLUICE_DEVICE int offset(uint32_t count) { return kOffset + count % kStages * kStageBytes; }
@@ -140,8 +141,9 @@ struct Ring {
     full[count % kStages].start_bulk_copy(shared + offset(count), from, bytes);
   }
   SLUICE_DEVICE void await(uint32_t count) { full[count % kStages].await(count / kStages % 2); }
-  // By every consumer, since an arrival orders only its own thread's reads.
-  SLUICE_DEVICE void release(uint32_t count) { empty[count % kStages].arrive(); }
+  SLUICE_DEVICE void release(uint32_t count) {
+    if (lane_index() < kReleasingLanes) empty[count % kStages].arrive();
+  }
 
   PhaseBarrier full[kStages];
   PhaseBarrier empty[kStages];
@@ -159,8 +161,8 @@ struct Rings {
   static constexpr int kWeightStages = kRoom - kInputStages * kInputBytes >= 4 * kWeightBytes ? 4 : 2;
   static_assert(kWeightBytes % (8 * kTotalsRowBytes) == 0, "the totals start where their swizzle does");
 
-  Ring<kInputStages, kInputBytes, 0> inputs;
-  Ring<kWeightStages, kWeightBytes, kInputStages * kInputBytes> weights;
+  Ring<kInputStages, kInputBytes, 0, 1> inputs;
+  Ring<kWeightStages, kWeightBytes, kInputStages * kInputBytes, kWarpSize> weights;
   static constexpr int kCodebookOffset = kInputStages * kInputBytes + kWeightStages * kWeightBytes;
   static_assert(kCodebookOffset <= kRoom, "the stages fit");
 };
