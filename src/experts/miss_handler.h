@@ -10,6 +10,9 @@ namespace sluice::experts {
 // The host's work for each MoE layer of one lane of a decode step: it finds the picked experts, divides the misses
 // between the CPU and the link, and computes the CPU's share. A MissChannel calls it, from one thread at a time.
 //
+// Idle threads do not warm their caches with a layer's hottest absent expert. That is only one miss in six, and the
+// link would still take as long over its down matrix, so it gains nothing.
+//
 // After a fault its plans are empty, so the step runs to its end, and end_step() reports the fault.
 class MissHandler {
  public:
