@@ -1,5 +1,6 @@
 #include "text/tokenizer/bpe.h"
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <queue>
@@ -9,7 +10,7 @@
 namespace sluice::text {
 
 Bpe::Bpe(std::span<const std::string> tokens, std::span<const std::pair<std::string, std::string>> merges)
-    : merges_(std::bit_ceil(2 * merges.size() + 1)), reachable_(tokens.size()) {
+    : tokens_(tokens), merges_(std::bit_ceil(2 * merges.size() + 1)), reachable_(tokens.size()) {
   ids_.reserve(tokens.size());
   for (TokenId id = 0; id < std::ssize(tokens); ++id) ids_.emplace(tokens[id], id);
 
@@ -58,7 +59,26 @@ void Bpe::encode(std::string_view word, std::vector<TokenId>& out) const {
     out.push_back(*whole);
     return;
   }
-  merge(word, out);
+  merge_in_pieces(word, out);
+}
+
+// A list of tokens is a word's encoding exactly if each two neighbours are the encoding of their own bytes. So each
+// piece is merged with the last few tokens before it, and the result stands if the first of those comes out unchanged.
+void Bpe::merge_in_pieces(std::string_view word, std::vector<TokenId>& out) const {
+  constexpr size_t kPieceBytes = 4096;
+  constexpr size_t kOverlapTokens = 8;
+  const size_t first = out.size();
+  for (size_t done = 0; done < word.size(); done += kPieceBytes) {
+    size_t start = done;
+    for (size_t overlap = kOverlapTokens;; overlap *= 2) {
+      const size_t kept = out.size() - std::min(overlap, out.size() - first);
+      const TokenId expected = kept == first ? kNone : out[kept];
+      for (; out.size() > kept; out.pop_back()) start -= tokens_[out.back()].size();
+      merge(word.substr(start, done + kPieceBytes - start), out);
+      if (expected == kNone || out[kept] == expected) break;
+      out.resize(kept);
+    }
+  }
 }
 
 void Bpe::merge(std::string_view word, std::vector<TokenId>& out) const {

@@ -15,7 +15,8 @@
 namespace sluice::text {
 
 // Byte-pair encoding: a word starts as one token for each byte, and the neighbours with the earliest merge are joined,
-// leftmost first, until none has a merge. A word of n bytes takes O(n log n). Methods may be called from any thread.
+// leftmost first, until none has a merge. A long word is merged in pieces, so it needs little memory beside its tokens.
+// Methods may be called from any thread.
 class Bpe {
  public:
   // `tokens` must outlive this. Throws Error if a byte has no token, or a merge names a token that does not exist.
@@ -36,7 +37,9 @@ class Bpe {
 
   size_t slot(TokenId left, TokenId right) const;
   void merge(std::string_view word, std::vector<TokenId>& out) const;
+  void merge_in_pieces(std::string_view word, std::vector<TokenId>& out) const;
 
+  std::span<const std::string> tokens_;
   std::unordered_map<std::string_view, TokenId> ids_;
   std::array<TokenId, 256> byte_ids_{};
   std::vector<Merge> merges_;  // open addressing, a power of two in size and at most half full

@@ -213,7 +213,10 @@ struct Tokenizer::Impl {
   }
 
   void encode_ordinary(std::string_view text, std::vector<TokenId>& out) const {
-    if (!text.empty()) splitter.split(to_nfc(text), [&](std::string_view word) { bpe.encode(word, out); });
+    if (text.empty()) return;
+    std::string normal = to_nfc(text);
+    if (normal == text) std::string().swap(normal);  // the copy is freed before the tokens need their memory
+    splitter.split(normal.empty() ? text : normal, [&](std::string_view word) { bpe.encode(word, out); });
   }
 
   std::vector<std::string> tokens;
@@ -236,10 +239,16 @@ Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, const AddedTokenFilter& accept) const {
+  std::vector<TokenId> out;
+  out.reserve(text.size());
+  encode_into(text, accept, out);
+  return out;
+}
+
+void Tokenizer::encode_into(std::string_view text, const AddedTokenFilter& accept, std::vector<TokenId>& out) const {
   if (const auto offset = find_invalid_utf8(text)) {
     throw InvalidInput("", fmt::format("the text is not UTF-8 at byte {}", *offset));
   }
-  std::vector<TokenId> out;
   size_t done = 0;
   for (size_t offset = 0; offset < text.size();) {
     const auto id = impl_->added_token_at(text, offset, accept);
@@ -253,7 +262,6 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, const AddedTokenFi
     done = offset;
   }
   impl_->encode_ordinary(text.substr(done), out);
-  return out;
 }
 
 std::string Tokenizer::decode(std::span<const TokenId> tokens) const {

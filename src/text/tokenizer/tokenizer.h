@@ -34,6 +34,9 @@ class Tokenizer {
 
   // Adds no bos or eos. Throws InvalidInput, with no field, unless `text` is UTF-8.
   std::vector<TokenId> encode(std::string_view text, const AddedTokenFilter& accept = {}) const;
+  // The same, added to `out`. A vector that grows holds its tokens twice, so reserve a token for each byte first: the
+  // system gives no memory to the part that stays unused.
+  void encode_into(std::string_view text, const AddedTokenFilter& accept, std::vector<TokenId>& out) const;
   // Special tokens are printed like any other. Bytes that are not UTF-8 become U+FFFD.
   std::string decode(std::span<const TokenId> tokens) const;
 

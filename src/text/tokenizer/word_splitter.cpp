@@ -57,18 +57,25 @@ int combining_class(CodePoint code) { return utf8proc_get_property(code)->combin
 // Characters that may affect one another.
 class Segment {
  public:
+  explicit Segment(std::string& out) : out_(out) {}
+
   void add(CodePoint code) {
+    constexpr size_t kLongCodes = 1024;
     std::array<CodePoint, 4> parts{};  // no canonical decomposition is longer
     const auto count = utf8proc_decompose_char(code, parts.data(), parts.size(), UTF8PROC_DECOMPOSE, nullptr);
+    // Nothing moves across a starter, which combines only with the character just before it.
+    if (codes_.size() >= kLongCodes && combining_class(parts[0]) == 0) flush(/*kept=*/1);
     codes_.insert(codes_.end(), parts.begin(), parts.begin() + count);
   }
 
-  void flush_to(std::string& out) {
+  // Writes out all but the last `kept` characters.
+  void flush(int kept = 0) {
     sort_marks();
     codes_.resize(utf8proc_normalize_utf32(codes_.data(), std::ssize(codes_),
                                            static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE)));
-    for (const CodePoint code : codes_) append_code(out, code);
-    codes_.clear();
+    const auto end = codes_.end() - kept;
+    for (auto code = codes_.begin(); code != end; ++code) append_code(out_, *code);
+    codes_.erase(codes_.begin(), end);
   }
 
  private:
@@ -85,6 +92,7 @@ class Segment {
     }
   }
 
+  std::string& out_;
   std::vector<CodePoint> codes_;
 };
 
@@ -121,7 +129,7 @@ pcre2_code* compile(std::string_view pattern) {
 std::string to_nfc(std::string_view text) {
   std::string out;
   out.reserve(text.size());
-  Segment segment;
+  Segment segment(out);
   while (!text.empty()) {
     // Copy up to the next character that may change, less the one before it, which it may combine with.
     size_t plain = 0;
@@ -135,14 +143,14 @@ std::string to_nfc(std::string_view text) {
       const CodePoint code = take_code(rest);
       if (code < kFirstCombiningMark && !first) break;
       if (is_inert(code)) {
-        segment.flush_to(out);
+        segment.flush();
         append_code(out, code);
       } else {
         segment.add(code);
       }
       text = rest;
     }
-    segment.flush_to(out);
+    segment.flush();
   }
   return out;
 }

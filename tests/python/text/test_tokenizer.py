@@ -88,6 +88,12 @@ def test_long_runs(probe, reference):
     assert_same_ids(probe, reference, [unit * 20_001 + "x" for unit in units])
 
 
+def test_long_words(probe, reference):
+    rng = random.Random(4)
+    alphabets = ["ab", "etaoinshr", "=-*#", " \t", "的一是不了人我在有他"]
+    assert_same_ids(probe, reference, ["".join(rng.choices(letters, k=50_000)) for letters in alphabets])
+
+
 def test_decoding_any_ids(probe, reference):
     rng = random.Random(2)
     size = reference.get_vocab_size()
@@ -124,3 +130,9 @@ def test_random_sequences_normalize_alike(probe):
     for _ in range(500):
         text = "".join(rng.choice(rng.choice(pools)) for _ in range(200))
         assert probe("normalize", text) == nfc.normalize_str(text)
+
+
+def test_long_runs_normalize_alike(probe):
+    """Jamo, and two Kannada vowel signs, combine with the character before them though they are starters."""
+    text = "".join(random.Random(5).choices("\u1100\u1161\u11a8가\u0cc6\u0cc2\u0cd5\u03b1\u0301\u0323", k=200_000))
+    assert probe("normalize", text) == normalizers.NFC().normalize_str(text)

@@ -6,6 +6,7 @@
 #include "support/labels.h"
 #include "support/strings.h"
 #include "text/small_tokenizer.h"
+#include "text/tokenizer/bpe.h"
 #include "text/tokenizer/tokenizer.h"
 #include "text/utf8.h"
 
@@ -24,6 +25,31 @@ constexpr TokenId kAb = 258;
 TEST(Tokenizer, MergesByRankThenFromTheLeft) {
   EXPECT_THAT(small_tokenizer().encode("aaaaaaa"), ElementsAre(kAaaa, kAa, 'a'));
   EXPECT_THAT(small_tokenizer().encode("aab"), ElementsAre(kAa, 'b'));
+}
+
+// Each pair of neighbours outranks the pair before it, so the word's last byte decides how all the others pair up.
+TEST(Bpe, ALongWordsEndCanChangeTokensFarBeforeIt) {
+  constexpr int kChain = 200;
+  std::vector<std::string> tokens;
+  tokens.reserve(256 + kChain);
+  for (int byte = 0; byte < 256; ++byte) tokens.emplace_back(1, static_cast<char>(byte));
+  std::vector<std::pair<std::string, std::string>> merges;
+  for (int byte = kChain; byte > 1; --byte) {
+    merges.emplace_back(tokens[byte - 1], tokens[byte]);
+    tokens.push_back(tokens[byte - 1] + tokens[byte]);
+  }
+  const Bpe bpe(tokens, merges);
+  for (size_t padding = 3890; padding < 4100; ++padding) {  // moves the chain across the end of the first piece
+    std::string word(padding, '\0');
+    Ids expected(padding, 0);
+    for (int byte = 2; byte <= kChain; byte += 2) {
+      word += tokens[byte - 1] + tokens[byte];
+      expected.push_back(256 + kChain - byte);
+    }
+    Ids encoded;
+    bpe.encode(word, encoded);
+    ASSERT_EQ(encoded, expected) << padding;
+  }
 }
 
 TEST(Tokenizer, NeverTakesAWholeWordThatTheMergesDoNotReach) {
