@@ -124,7 +124,43 @@ TEST(ChatTemplate, NamesTheFieldAtFault) {
   EXPECT_THAT(render_refusal({.tools = {{"{"}}}), HasSubstr("tools[0].function: invalid JSON"));
   EXPECT_THAT(render_refusal({.variables_json = "7"}), HasSubstr("chat_template_kwargs: must be a JSON object"));
   EXPECT_THAT(render_refusal({.messages = {{.extra_json = "{\"a\":[" + repeated("0,", kMaxTemplateValues) + "0]}"}}}),
-              HasSubstr("over 500000 messages and JSON values"));
+              HasSubstr("messages[0] would give the chat template over 20000 JSON values"));
+  EXPECT_THAT(render_refusal({.messages = std::vector<Message>(kMaxTemplateEntries + 1)}),
+              HasSubstr("over 65536 messages and tools"));
+}
+
+TEST(JinjaTemplate, ALazyListRendersAsAPlainOne) {
+  Json list = Json::array({Json::object()});
+  for (int number = 1; number < 20; ++number) list.push_back({{"n", number % 9}, {"inner", {{"text", "a"}}}});
+  const std::vector<LazyList> lazy = {{"list", list.size(), [&](size_t index) { return list[index]; }}};
+  for (const char* expression : {"list",
+                                 "list | tojson",
+                                 "list[1] | length",
+                                 "list[1] | list",
+                                 "list[1] is mapping",
+                                 "list[1] is iterable",
+                                 "list | select | list | length",
+                                 "list[1] == list[10]",
+                                 "list[1] == list[2]",
+                                 "list[1] == 1",
+                                 "list[10] in list[:3]",
+                                 "list[0] == {}",
+                                 "'n' in list[1]",
+                                 "list[1].get('n')",
+                                 "list[1].items() | list",
+                                 "list[1].keys() | list",
+                                 "list[1].values() | list",
+                                 "list[1] | dictsort",
+                                 "dict(list[1], m=2)",
+                                 "namespace(list[1]).n",
+                                 "list[1] ~ ''",
+                                 "list | map(attribute='n') | join",
+                                 "list[1:] | selectattr('n', 'eq', 3) | list",
+                                 "list[1].items is defined"}) {
+    const JinjaTemplate jinja(std::string("{{ ") + expression + " }}",
+                              [](std::string_view text) { return std::string(text); });
+    EXPECT_EQ(jinja.render(Json::object(), lazy), jinja.render({{"list", list}})) << expression;
+  }
 }
 
 TEST(ChatTemplate, RefusesABrokenOrMissingSource) {

@@ -15,6 +15,7 @@
 
 #include "base/fail.h"
 #include "base/strings.h"
+#include "platform/machine.h"
 #include "text/json/json.h"
 #include "text/markers.h"
 #include "text/template/jinja_template.h"
@@ -83,14 +84,15 @@ bool is_marker(std::string_view token) {
          token == marker::kThinkClose || token == marker::kNamespace;
 }
 
-std::vector<TokenId> encode_passage(const Passage& passage, const Tokenizer& tokenizer) {
+void encode_passage(const Passage& passage, const Tokenizer& tokenizer, std::vector<TokenId>& out) {
   size_t call_tag = std::string::npos;  // the offset after the last namespace marker
-  return tokenizer.encode(passage.text, [&](TokenId id, size_t offset) {
+  const auto accept = [&](TokenId id, size_t offset) {
     const std::string_view token = tokenizer.bytes(id);
     if (!std::ranges::binary_search(passage.markers, offset)) return offset == call_tag && !is_marker(token);
     if (token == marker::kNamespace) call_tag = offset + token.size();
     return true;
-  });
+  };
+  tokenizer.encode_into(passage.text, accept, out);
 }
 
 std::string readable(const Error& error) { return repair_utf8(remove_tags(error.what()).text); }
@@ -124,21 +126,23 @@ Json to_json(const ToolCall& call, const std::string& field) {
 
 // Always a string, which every template takes. MiniMax's templates print a list of parts as this same string, with a
 // placeholder where this has a medium's number.
-std::string content_of(const Message& message, const std::string& field, Media& media) {
+std::string content_of(const Message& message, const std::string& field, size_t next_medium) {
   checked_text(message.text(), field);
   std::string content;
   for (const ContentPart& part : message.content) {
-    content += part.media ? kMedium + std::to_string(media.size()) + kMedium : part.text;
-    if (part.media) media.push_back(part.media);
+    content += part.media ? kMedium + std::to_string(next_medium++) + kMedium : part.text;
   }
   return content;
 }
 
 // The shape that templates expect: a message of OpenAI's chat API, with the arguments of its calls parsed.
-Json to_json(const Message& message, const std::string& field, Media& media) {
+Json to_json(const Message& message, const std::string& field, size_t first_medium) {
+  if (message.tool_calls.size() > kMaxTemplateValues) {
+    throw InvalidInput(field, fmt::format("{} has over {} tool calls", field, kMaxTemplateValues));
+  }
   Json json = parse_object(message.extra_json, field);
   json["role"] = role_name(message.role);
-  json["content"] = content_of(message, field + ".content", media);
+  json["content"] = content_of(message, field + ".content", first_medium);
   if (message.reasoning) json["reasoning_content"] = checked_text(*message.reasoning, field + ".reasoning_content");
   if (message.role == Role::kTool) json["tool_call_id"] = checked_text(message.tool_call_id, field + ".tool_call_id");
 
@@ -150,27 +154,27 @@ Json to_json(const Message& message, const std::string& field, Media& media) {
   return json;
 }
 
-Json to_variables(const Conversation& conversation, const Json& defaults, Media& media) {
-  Json messages = Json::array();
-  for (const Message& message : conversation.messages) {
-    messages.push_back(to_json(message, fmt::format("messages[{}]", messages.size()), media));
-  }
-  Json tools;  // none, not an empty list, as in transformers
-  for (const Tool& tool : conversation.tools) {
-    if (tool.deferred) continue;
-    Json json = {{"type", "function"}};
-    json["function"] = parse_object(tool.function_json, fmt::format("tools[{}].function", tools.size()));
-    tools.push_back(std::move(json));
-  }
+Json to_json(const Tool& tool, const std::string& field) {
+  Json json = {{"type", "function"}};
+  json["function"] = parse_object(tool.function_json, field + ".function");
+  return json;
+}
 
+// All but the messages and the tools.
+Json to_variables(const Conversation& conversation, const Json& defaults) {
   Json variables = parse_object(conversation.variables_json, "chat_template_kwargs");
   variables.insert(defaults.begin(), defaults.end());
   if (conversation.thinking) variables["thinking_mode"] = name_of(*conversation.thinking);
   if (conversation.effort) variables["reasoning_effort"] = checked_text(*conversation.effort, "reasoning_effort");
   variables["add_generation_prompt"] = conversation.add_generation_prompt && !conversation.continue_final_message;
-  variables["tools"] = std::move(tools);
-  variables["messages"] = std::move(messages);
+  variables["tools"] = nullptr;  // where there are none it is not an empty list, as in transformers
   return variables;
+}
+
+// Parsing and rendering each free many small blocks, in which the next step's large arrays do not fit.
+void return_memory_if_long(const Conversation& conversation) {
+  constexpr size_t kManyEntries = 4096;
+  if (conversation.messages.size() + conversation.tools.size() >= kManyEntries) platform::return_freed_memory();
 }
 
 // M3's template begins the reply with the mode's marker. M3.1's has no switch, so that is done for it.
@@ -183,15 +187,11 @@ std::string with_thinking_marker(std::string prompt, const Conversation& convers
 }
 
 // M3's template keeps only a leading system message, though agents send more. M3.1's gives each a developer turn.
-void disguise_late_instructions(Json& messages) {
-  const size_t first_late = !messages.empty() && messages[0]["role"] == "root" ? 2 : 1;
-  for (size_t index = first_late; index < messages.size(); ++index) {
-    Json& message = messages[index];
-    auto& content = message["content"].get_ref<std::string&>();
-    if (content.empty() || (message["role"] != "system" && message["role"] != "developer")) continue;
-    message["role"] = "user";
-    content.insert(0, 1, kDisguised);
-  }
+void disguise_if_instruction(Json& message) {
+  auto& content = message["content"].get_ref<std::string&>();
+  if (content.empty() || (message["role"] != "system" && message["role"] != "developer")) return;
+  content.insert(0, 1, kDisguised);
+  message["role"] = "user";
 }
 
 // Disguised messages become developer turns. Under a template whose turns are not MiniMax's, they stay the user's.
@@ -207,11 +207,13 @@ std::string without_disguises(std::string_view text) {
   return plain.append(text);
 }
 
-void mark_cut(Json& messages) {
-  if (messages.empty() || messages.back()["role"] != "assistant" || messages.back().contains("tool_calls")) {
+void check_continued(const std::vector<Message>& messages) {
+  if (messages.empty() || messages.back().role != Role::kAssistant || !messages.back().tool_calls.empty()) {
     throw InvalidInput("messages", "only an assistant's message without tool calls can be continued");
   }
-  Json& last = messages.back();
+}
+
+void mark_cut(Json& last) {
   const bool in_reasoning = last["content"] == Json("") && !last.value("reasoning_content", "").empty();
   last[in_reasoning ? "reasoning_content" : "content"].get_ref<std::string&>() += kCut;
 }
@@ -309,19 +311,36 @@ class ChatTemplate::Impl {
   }
 
   std::vector<Passage> render(const Conversation& conversation) const {
+    const std::vector<Message>& messages = conversation.messages;
     Media media;
-    Json variables = to_variables(conversation, defaults_, media);
-    refuse_unseen_tools(variables);
-    for (Json& message : variables["messages"]) {
-      if (std::ranges::count(unknown_roles_, message["role"].get_ref<std::string&>()) > 0) message["role"] = "system";
+    std::vector<size_t> first_media;
+    for (const Message& message : messages) {
+      first_media.push_back(media.size());
+      for (const ContentPart& part : message.content) {
+        if (part.media) media.push_back(part.media);
+      }
     }
-    if (needs_disguises_) disguise_late_instructions(variables["messages"]);
-    if (conversation.continue_final_message) mark_cut(variables["messages"]);
+    std::vector<const Tool*> tools;
+    for (const Tool& tool : conversation.tools) {
+      if (!tool.deferred) tools.push_back(&tool);
+    }
+    refuse_unseen_tools(messages, !tools.empty());
+    if (conversation.continue_final_message) check_continued(messages);
+
+    const auto message_at = [&](size_t index) { return message_json(conversation, index, first_media[index]); };
+    const auto tool_at = [&](size_t index) { return to_json(*tools[index], fmt::format("tools[{}]", index)); };
+    std::vector<LazyList> lists = {{"messages", messages.size(), message_at}};
+    if (!tools.empty()) lists.push_back({"tools", tools.size(), tool_at});
     try {
-      std::string text = without_disguises(jinja_.render(variables));
+      return_memory_if_long(conversation);
+      std::string text = jinja_.render(to_variables(conversation, defaults_), lists);
+      return_memory_if_long(conversation);
+      text = without_disguises(text);
       return split_at_media(conversation.continue_final_message ? up_to_cut(std::move(text))
                                                                 : with_thinking_marker(std::move(text), conversation),
                             media);
+    } catch (const InvalidInput&) {
+      throw;
     } catch (const Error& error) {
       throw InvalidInput("messages", fmt::format("the chat template cannot render this: {}", readable(error)));
     }
@@ -329,6 +348,18 @@ class ChatTemplate::Impl {
 
  private:
   using enum Role;
+
+  Role shown_role(Role role) const { return std::ranges::count(unknown_roles_, role) > 0 ? kSystem : role; }
+
+  Json message_json(const Conversation& conversation, size_t index, size_t first_medium) const {
+    const std::vector<Message>& messages = conversation.messages;
+    Json json = to_json(messages[index], fmt::format("messages[{}]", index), first_medium);
+    json["role"] = role_name(shown_role(messages[index].role));
+    const size_t first_late = shown_role(messages.front().role) == kRoot ? 2 : 1;
+    if (needs_disguises_ && index >= first_late) disguise_if_instruction(json);
+    if (conversation.continue_final_message && index + 1 == messages.size()) mark_cut(json);
+    return json;
+  }
 
   // Nothing if the template refuses the conversation, as it may: a client is then told why.
   std::optional<Passage> attempt(const Conversation& trial) const {
@@ -347,7 +378,7 @@ class ChatTemplate::Impl {
 
   void learn_roles() {
     for (const Role role : {kRoot, kDeveloper}) {
-      if (!shows({role, kUser}, 0)) unknown_roles_.emplace_back(role_name(role));
+      if (!shows({role, kUser}, 0)) unknown_roles_.push_back(role);
     }
     needs_disguises_ = !shows({kUser, kSystem}, 1);
   }
@@ -377,25 +408,27 @@ class ChatTemplate::Impl {
         fail("in a trial, its prompt left out message {} of {}, whose role was {}",
              &message - trial.messages.data() + 1, roles.size(), role_name(message.role));
       }
-      if (encode_passage(*prompt, tokenizer) != tokenizer.encode(prompt->text)) {
+      std::vector<TokenId> tokens;
+      encode_passage(*prompt, tokenizer, tokens);
+      if (tokens != tokenizer.encode(prompt->text)) {
         fail("it puts a special token together from pieces; write each one out whole");
       }
     }
   }
 
-  void refuse_unseen_tools(const Json& variables) const {
-    if (!shows_tools_ && !variables["tools"].empty()) {
+  void refuse_unseen_tools(const std::vector<Message>& messages, bool has_tools) const {
+    if (!shows_tools_ && has_tools) {
       throw InvalidInput("tools", "the server's chat template does not show tools to the model");
     }
-    for (const Json& message : variables["messages"]) {
-      if (shows_calls_ || !message.contains("tool_calls")) continue;
+    for (const Message& message : messages) {
+      if (shows_calls_ || message.tool_calls.empty()) continue;
       throw InvalidInput("messages", "the server's chat template does not show earlier tool calls to the model");
     }
   }
 
   JinjaTemplate jinja_;
   Json defaults_;
-  std::vector<std::string> unknown_roles_;  // those that it is given as "system", since it would drop or refuse them
+  std::vector<Role> unknown_roles_;  // those that it is given as "system", since it would drop or refuse them
   bool needs_disguises_ = false;
   bool shows_tools_ = true;
   bool shows_calls_ = true;
@@ -436,10 +469,13 @@ std::string ChatTemplate::render(const Conversation& conversation) const {
 }
 
 ChatPrompt ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
+  const std::vector<Passage> passages = template_for(conversation).render(conversation);
+  size_t bytes = 0;
+  for (const Passage& passage : passages) bytes += passage.text.size();
   ChatPrompt prompt;
-  for (const Passage& passage : template_for(conversation).render(conversation)) {
-    const std::vector<TokenId> tokens = encode_passage(passage, tokenizer);
-    prompt.tokens.insert(prompt.tokens.end(), tokens.begin(), tokens.end());
+  prompt.tokens.reserve(bytes);
+  for (const Passage& passage : passages) {
+    encode_passage(passage, tokenizer, prompt.tokens);
     if (passage.medium) prompt.media.push_back({prompt.tokens.size(), passage.medium});
   }
   return prompt;

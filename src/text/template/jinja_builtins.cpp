@@ -167,7 +167,7 @@ class JsonWriter {
     } else if (jinja::is_val<jinja::value_array>(item)) {
       write_list('[', item->as_array(), ']', [&](const Value& element) { write(element); });
     } else if (is_dict(item)) {
-      write_object(item->as_ordered_object());
+      write_object(resolved(item)->as_ordered_object());
     } else {
       fail("tojson cannot write {}", item->type());
     }
@@ -236,23 +236,25 @@ class JsonWriter {
 
 Value checked_dict(const Value& value) {
   if (!is_dict(value)) fail("a dict is needed, not {}", value->type());
-  return value;
+  return resolved(value);
 }
 
-Values pairs_of(const Value& dict) {
+Values pairs_of(const Value& value) {
+  const Value dict = checked_dict(value);
   Values pairs;
-  for (const auto& member : checked_dict(dict)->val_obj) pairs.push_back(jinja::mk_val<jinja::value_tuple>(member));
+  for (const auto& member : dict->val_obj) pairs.push_back(jinja::mk_val<jinja::value_tuple>(member));
   return pairs;
 }
 
 Value values_of(const Values& given) {
+  const Value dict = checked_dict(given[0]);
   Values values;
-  for (const auto& member : checked_dict(given[0])->val_obj) values.push_back(member.second);
+  for (const auto& member : dict->val_obj) values.push_back(member.second);
   return make_list(std::move(values));
 }
 
 Value get(const Values& given) {
-  if (contains(checked_dict(given[0]), given[1])) return given[0]->at(given[1]);
+  if (const Value dict = checked_dict(given[0]); contains(dict, given[1])) return dict->at(given[1]);
   return given[2] ? given[2] : jinja::mk_val<jinja::value_none>();
 }
 

@@ -38,6 +38,27 @@ class Callable final : public jinja::value_func_t {
   bool as_bool() const override { return true; }
 };
 
+// The engine only passes it around, and asks what it asks of any value. Code that reads a dict calls resolved().
+class LazyDict final : public jinja::value_t {
+ public:
+  LazyDict(const std::function<Value(size_t)>& make, size_t number) : make_(make), number_(number) {}
+
+  Value dict() const { return make_(number_); }
+  std::string type() const override { return "Object"; }
+  bool as_bool() const override { return dict()->as_bool(); }
+  jinja::string as_string() const override { return dict()->as_string(); }
+  bool is_immutable() const override { return false; }
+  jinja::hasher unique_hash() const noexcept override { return {typeid(*this)}; }
+
+ protected:
+  bool equivalent(const value_t& other) const override { return this == &other; }
+
+ private:
+  const std::function<Value(size_t)>& make_;
+  size_t number_;
+};
+
+bool is_lazy(const Value& value) { return is_val<LazyDict>(value); }
 bool is_sequence(const Value& value) { return is_val<jinja::value_array>(value); }
 bool is_tuple(const Value& value) { return is_val<jinja::value_tuple>(value); }
 bool is_whole(const Value& value) { return is_val<jinja::value_int>(value) || is_val<jinja::value_bool>(value); }
@@ -118,7 +139,13 @@ Value method_of(const Value& whole, const Value& name) {
 
 }  // namespace
 
-Value make_text(std::string_view text) { return mk_val<jinja::value_string>(std::string(text)); }
+// The engine's constructors would copy the text once more.
+Value make_text(std::string_view text) {
+  Value value = mk_val<jinja::value_string>();
+  value->val_str.parts.push_back({.val = std::string(text)});
+  return value;
+}
+
 Value make_bool(bool truth) { return mk_val<jinja::value_bool>(truth); }
 Value make_int(int64_t number) { return mk_val<jinja::value_int>(number); }
 Value make_list(Values items) { return mk_val<jinja::value_array>(std::move(items)); }
@@ -135,6 +162,12 @@ Value make_number(uint64_t number) {
   return std::make_shared<Number>(static_cast<double>(number), std::to_string(number));
 }
 
+Value make_lazy_dict(const std::function<Value(size_t)>& make, size_t number) {
+  return std::make_shared<LazyDict>(make, number);
+}
+
+Value resolved(const Value& value) { return is_lazy(value) ? static_cast<const LazyDict&>(*value).dict() : value; }
+
 bool is_text(const Value& value) { return is_val<jinja::value_string>(value); }
 
 bool is_float(const Value& value) {
@@ -143,7 +176,7 @@ bool is_float(const Value& value) {
 
 bool is_dict(const Value& value) {
   const auto* object = jinja::cast_val<jinja::value_object>(value);
-  return object != nullptr && object->has_builtins;
+  return object != nullptr ? object->has_builtins : is_lazy(value);
 }
 
 std::vector<std::string_view> characters_of(std::string_view text) {
@@ -165,6 +198,7 @@ bool is_space(int code) {
 std::string str(const Value& value) {
   if (is_text(value)) return value->val_str.str();
   if (value->is_undefined()) return "";
+  if (is_lazy(value)) return str(resolved(value));
   if (!is_sequence(value) && !is_val<jinja::value_object>(value)) return value->as_string().str();
   std::string inside;
   for (const Value& item : value->val_arr) inside += (inside.empty() ? "" : ", ") + repr(item);
@@ -186,6 +220,7 @@ int64_t int_of(const Value& value) {
 
 Values items_of(const Value& value) {
   if (is_sequence(value) || value->is_undefined()) return value->val_arr;
+  if (is_lazy(value)) return items_of(resolved(value));
   if (!is_text(value) && !is_dict(value)) fail("{} has no items", value->type());
   Values items;
   const std::string text = value->val_str.str();
@@ -201,6 +236,7 @@ bool equal(const Value& left, const Value& right) {
     return is_tuple(left) == is_tuple(right) && std::ranges::equal(left->val_arr, right->val_arr, equal);
   }
   if (!is_dict(left) || !is_dict(right)) return left == right || *left == *right;
+  if (is_lazy(left) || is_lazy(right)) return left == right || equal(resolved(left), resolved(right));
   return left->val_obj.size() == right->val_obj.size() && std::ranges::all_of(left->val_obj, [&](const auto& member) {
            return right->has_key(member.first) && equal(member.second, right->at(member.first));
          });
@@ -219,7 +255,7 @@ bool less(const Value& left, const Value& right) {
 
 bool contains(const Value& whole, const Value& part) {
   if (is_text(whole)) return text_of(whole).find(text_of(part)) != std::string::npos;
-  if (is_dict(whole)) return !part->is_undefined() && whole->has_key(part);
+  if (is_dict(whole)) return !part->is_undefined() && resolved(whole)->has_key(part);
   return std::ranges::any_of(items_of(whole), [&](const Value& item) { return equal(item, part); });
 }
 
@@ -250,6 +286,7 @@ Value attribute(const Value& whole, const Value& name) {
 
 Value element(const Value& whole, const Value& key) {
   if (whole->is_undefined()) fail("{} is looked up in {}", repr(key), whole->type());
+  if (is_lazy(whole)) return element(resolved(whole), key);
   if (is_val<jinja::value_object>(whole) && key->is_immutable() && key->is_hashable()) {
     if (whole->has_key(key)) return whole->at(key);
     if (Value method = method_of(whole, key)) return method;

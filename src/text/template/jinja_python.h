@@ -6,6 +6,7 @@
 #include <jinja/runtime.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,11 @@ Value make_number(double number);
 Value make_number(uint64_t number);
 // Stands for a function or a method that is named but not called. It is true, and good for nothing else.
 Value make_callable();
+
+// Stands for the dict `make(number)`, which is made only when it is read. `make` must outlive it.
+Value make_lazy_dict(const std::function<Value(size_t)>& make, size_t number);
+// What a lazy dict stands for. Any other value is returned as it is.
+Value resolved(const Value& value);
 
 bool is_text(const Value& value);
 bool is_float(const Value& value);

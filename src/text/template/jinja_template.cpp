@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/strings.h"
 #include "text/template/jinja_python.h"
+#include "text/template/jinja_variables.h"
 
 namespace sluice::text {
 namespace python {
@@ -46,8 +47,9 @@ class Override {
 };
 
 // Runs statements that the Adapter has seen, and returns what they print.
-std::string output_of(const jinja::statements& body, jinja::context& context) {
+std::string output_of(const jinja::statements& body, jinja::context& context, size_t expected_bytes = 0) {
   std::string output;
+  output.reserve(expected_bytes);
   const Override capture(current_output, &output);
   for (const Node& node : body) node->execute(context);
   return output;
@@ -94,11 +96,16 @@ Value run_print(const Nodes& children, jinja::context& context) {
   return nothing();
 }
 
+// The engine would keep what each statement of a loop's body returns, until the loop ends.
+Value run_block(const Nodes& body, jinja::context& context) {
+  for (const Node& node : body) node->execute(context);
+  return nothing();
+}
+
 // A variable that `body` sets does not outlast it. The engine would keep it for a loop's next iteration.
 Value run_scope(const Nodes& body, jinja::context& context) {
   jinja::context scope(context);
-  for (const Node& node : body) node->execute(scope);
-  return nothing();
+  return run_block(body, scope);
 }
 
 Value run_capture(const Nodes& body, jinja::context& context) {
@@ -253,7 +260,7 @@ class Adapter {
     for (Nodes* body : {&loop.body, &loop.default_block}) {
       const int sets_before = sets_;
       *body = inner_block(std::move(*body));
-      if (sets_ > sets_before) *body = nodes_of(action(loop.pos, std::move(*body), run_scope));
+      *body = nodes_of(action(loop.pos, std::move(*body), sets_ > sets_before ? run_scope : run_block));
     }
   }
 
@@ -441,7 +448,10 @@ class Adapter {
     }
     const auto code = [engines = jinja::global_builtins().at(name),
                        is_namespace = name == "namespace"](const jinja::func_args& given) {
-      Value result = engines(given);
+      jinja::func_args arguments(given.ctx);
+      arguments.func_name = given.func_name;
+      for (const Value& argument : given.get_args()) arguments.push_back(resolved(argument));
+      Value result = engines(arguments);
       if (is_namespace) jinja::cast_val<jinja::value_object>(result)->has_builtins = false;
       return result;
     };
@@ -511,27 +521,6 @@ class Adapter {
   int sets_ = 0;  // of plain names, so far
 };
 
-jinja::value to_value(const Json& json, int& count) {
-  if (++count > kMaxTemplateValues) fail("over {} messages and JSON values in all", kMaxTemplateValues);
-  if (json.is_string()) return make_text(json.get_ref<const std::string&>());
-  if (json.is_boolean()) return mk_val<jinja::value_bool>(json.get<bool>());
-  if (json.is_number_float()) return make_number(json.get<double>());
-  if (json.is_number_unsigned()) return make_number(json.get<uint64_t>());
-  if (json.is_number_integer()) return mk_val<jinja::value_int>(json.get<int64_t>());
-  if (json.is_array()) {
-    auto array = mk_val<jinja::value_array>();
-    for (const Json& item : json) array->push_back(to_value(item, count));
-    return array;
-  }
-  if (json.is_object()) {
-    auto object = mk_val<jinja::value_object>();
-    for (const auto& [key, member] : json.get_ref<const Json::object_t&>())
-      object->insert(key, to_value(member, count));
-    return object;
-  }
-  return mk_val<jinja::value_none>();
-}
-
 // The engine reports "... at line 3, column 9 in source:", an excerpt with an arrow under it, then "Error: REASON".
 std::string one_line(std::string_view report) {
   constexpr std::string_view kBeforeReason = "\nError: ";
@@ -582,14 +571,20 @@ JinjaTemplate::JinjaTemplate(std::string_view source, const Edit& edit) {
 
 JinjaTemplate::~JinjaTemplate() = default;
 
-std::string JinjaTemplate::render(const Json& variables) const {
+std::string JinjaTemplate::render(const Json& variables, std::span<const LazyList> lists) const {
+  python::Variables given;
   jinja::context context(impl_->source);
-  int count = 0;
   for (const auto& [name, variable] : variables.get_ref<const Json::object_t&>()) {
-    if (impl_->names.contains(name)) context.set_val(name, python::to_value(variable, count));
+    if (impl_->names.contains(name)) context.set_val(name, given.plain(name, variable));
   }
+  for (const LazyList& list : lists) {
+    const python::Value value = given.lazy(list);
+    if (impl_->names.contains(list.name)) context.set_val(list.name, value);
+  }
+  // Room for the markup round each value, since a string that grows holds its text twice.
+  constexpr size_t kMarkupBytesPerValue = 64;
   try {
-    return python::output_of(impl_->program.body, context);
+    return python::output_of(impl_->program.body, context, kMarkupBytesPerValue * given.lazy_values());
   } catch (const std::exception& error) {
     throw Error(python::one_line(error.what()));
   }

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -9,9 +10,18 @@
 
 namespace sluice::text {
 
-// Each value costs the engine time and memory. One that is rendered takes several tokens, so this is more than fits in
-// a window of a million.
-inline constexpr int kMaxTemplateValues = 500'000;
+// A value costs the engine up to a kilobyte while it is rendered. The variables and any one entry of a LazyList may
+// have this many together.
+inline constexpr size_t kMaxTemplateValues = 20'000;
+// Of all the LazyLists together. Each costs half a kilobyte for as long as the template runs.
+inline constexpr size_t kMaxTemplateEntries = 65'536;
+
+// A variable that is a list of objects, of which the engine holds only a few at a time.
+struct LazyList {
+  std::string name;
+  size_t size = 0;
+  std::function<Json(size_t index)> entry;  // is called for each entry before the template runs, and again as needed
+};
 
 // A Jinja template with transformers' settings, run by llama.cpp's engine. render() may be called from any thread.
 class JinjaTemplate {
@@ -23,8 +33,9 @@ class JinjaTemplate {
   JinjaTemplate(std::string_view source, const Edit& edit);
   ~JinjaTemplate();
 
-  // `variables` is an object. Throws Error if the template fails or calls raise_exception.
-  std::string render(const Json& variables) const;
+  // `variables` is an object. Throws InvalidInput past a limit, and Error if the template fails or calls
+  // raise_exception.
+  std::string render(const Json& variables, std::span<const LazyList> lists = {}) const;
 
  private:
   struct Impl;
