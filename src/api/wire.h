@@ -38,8 +38,11 @@ inline Json with_type(std::string_view type, const Json& fields) {
 }
 
 // Messages and Responses name each server-sent event twice: on its `event:` line, and as its data's `type`.
+inline std::string frame_typed_event(std::string_view type, std::string_view data) {
+  return std::string("event: ").append(type).append("\ndata: ").append(data).append("\n\n");
+}
 inline std::string to_typed_event(std::string_view type, const Json& fields) {
-  return std::string("event: ").append(type).append("\n").append(to_event(with_type(type, fields)));
+  return frame_typed_event(type, to_text(with_type(type, fields)));
 }
 
 // From the system, never from a request's seed.

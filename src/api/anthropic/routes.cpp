@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "api/anthropic/conversation.h"
@@ -98,6 +99,17 @@ MessageRequest read_edited_request(const ApiRequest& request, const std::optiona
   return message;
 }
 
+// `unedited` gets the conversation as it was sent, if an edit changed it.
+MessageRequest read_counted_request(const ApiRequest& request, std::optional<text::Conversation>& unedited) {
+  const Field body = open_body(request);
+  MessageRequest message = read_message_request(body, request);
+  if (body["context_management"]) unedited = message.conversation;
+  apply_edits(body, request, message);
+  if (message.output.edits && message.output.edits->empty()) unedited.reset();
+  close_body(request, body, "Messages");
+  return message;
+}
+
 // Agents shorten their history when they see this wording.
 ApiError too_long(const ContextOverflow& overflow, int window) {
   return {400, fmt::format("prompt is too long: {} tokens > {} maximum", overflow.prompt_tokens(), window - 1),
@@ -143,20 +155,18 @@ ParsedRequest parse_message(const ApiRequest& request) {
 }
 
 ParsedRequest parse_message_count(const ApiRequest& request) {
-  const Field body = open_body(request);
-  MessageRequest message = read_message_request(body, request);
+  std::optional<text::Conversation> unedited;
+  MessageRequest message = read_counted_request(request, unedited);
   const std::string& salt = message.options.cache_salt;
-  Parsed<MediaPrompt> original = chat_prompt(message.conversation, salt, request.model);
-  apply_edits(body, request, message);
-  close_body(request, body, "Messages");
-  const auto& edits = message.output.edits;
-  Parsed<MediaPrompt> edited;
-  if (edits && !edits->empty()) edited = chat_prompt(std::move(message.conversation), salt, request.model);
-  return {original.needs,
-          [original = std::move(original.prepare), edited = std::move(edited.prepare), managed = edits.has_value()] {
-            const int64_t tokens = original().size();
-            Json count = {{"input_tokens", edited ? edited().size() : tokens}};
-            if (managed) count["context_management"] = {{"original_input_tokens", tokens}};
+  Parsed<int64_t> original;
+  if (unedited) original = count_tokens(std::move(*unedited), salt, request.model);
+  Parsed<int64_t> edited = count_tokens(std::move(message.conversation), salt, request.model);
+  return {std::max(original.needs, edited.needs),
+          [original = std::move(original.prepare), edited = std::move(edited.prepare),
+           managed = message.output.edits.has_value()] {
+            const int64_t tokens = edited();
+            Json count = {{"input_tokens", tokens}};
+            if (managed) count["context_management"] = {{"original_input_tokens", original ? original() : tokens}};
             return json_answer(to_text(count));
           }};
 }

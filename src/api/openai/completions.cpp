@@ -139,7 +139,7 @@ std::vector<Field> split_prompts(const Field& prompt, int choices) {
 
 std::vector<TokenId> read_prompt(const Field& field, const ServedModel& model) {
   if (field.is_string()) return model.tokenizer.encode(field.string());
-  if (!field.is_list()) field.refuse("must be a string or a list of token ids");
+  if (!field.is_list() && !field.is_packed()) field.refuse("must be a string or a list of token ids");
   return field.token_ids(model.generator.vocabulary());
 }
 

@@ -13,9 +13,10 @@
 namespace sluice::api {
 namespace {
 
-// Charged to the request's memory: an answer is held as it grows, and again in the response.
-constexpr uint64_t kBytesPerAnswerByte = 4;
-constexpr uint64_t kAnswerBytesPerId = 7;
+// Charged to the request's memory. An answer is held once more in the response, and text again while it is escaped.
+constexpr uint64_t kBytesPerIdByte = 2;
+constexpr uint64_t kBytesPerTextByte = 4;
+constexpr uint64_t kQuotingBytes = sizeof R"("",)" - 1;
 
 uint64_t text_bytes(std::span<const TokenId> tokens, const text::Tokenizer& tokenizer) {
   uint64_t bytes = 0;
@@ -26,10 +27,13 @@ uint64_t text_bytes(std::span<const TokenId> tokens, const text::Tokenizer& toke
 // Written as text, since a tree of the tokens would take many times the memory.
 std::unique_ptr<Answer> tokens_answer(std::span<const TokenId> tokens, bool with_texts, const ApiRequest& request) {
   const text::Tokenizer& tokenizer = request.model.tokenizer;
-  const uint64_t id_bytes = tokens.size() * kAnswerBytesPerId;
-  request.memory->keep(kBytesPerAnswerByte * (with_texts ? 2 * id_bytes + text_bytes(tokens, tokenizer) : id_bytes));
+  const uint64_t id_bytes = fmt::formatted_size("[{}]}}", fmt::join(tokens, ","));
+  const uint64_t string_bytes = with_texts ? text_bytes(tokens, tokenizer) + kQuotingBytes * tokens.size() : 0;
+  request.memory->keep(kBytesPerIdByte * id_bytes + kBytesPerTextByte * string_bytes);
   std::string text = to_text({{"count", tokens.size()}, {"max_model_len", request.model.generator.window()}});
-  fmt::format_to(std::back_inserter(open_member(text, "tokens")), "[{}]}}", fmt::join(tokens, ","));
+  open_member(text, "tokens");
+  text.reserve(text.size() + id_bytes);
+  fmt::format_to(std::back_inserter(text), "[{}]}}", fmt::join(tokens, ","));
   if (with_texts) {
     open_member(text, "token_strs").push_back('[');
     for (const TokenId& token : tokens) {
@@ -77,6 +81,18 @@ TokenizeRequest read_tokenize_request(const ApiRequest& request) {
   return asked;
 }
 
+std::string read_detokenized(const ApiRequest& request) {
+  const ServedModel& model = request.model;
+  const Field body = open_body(request);
+  check_model_name(body, model);
+  const Field list = body["tokens"];
+  if (!list) list.refuse("is required, and must be a list of token ids");
+  const std::vector<TokenId> tokens = list.token_ids(model.generator.vocabulary());
+  close_body(request, body, "/detokenize");
+  request.memory->keep(kBytesPerTextByte * text_bytes(tokens, model.tokenizer));
+  return model.tokenizer.decode(tokens);
+}
+
 }  // namespace
 
 std::unique_ptr<Answer> list_models(const ApiRequest& request) {
@@ -105,28 +121,24 @@ std::unique_ptr<Answer> describe_tokenizer(const ApiRequest& request) {
 ParsedRequest parse_tokenize(const ApiRequest& request) {
   const ServedModel& model = request.model;
   TokenizeRequest asked = read_tokenize_request(request);
-  if (!asked.conversation)
-    return answered(tokens_answer(model.tokenizer.encode(asked.text), asked.with_texts, request));
+  if (!asked.conversation) {
+    const std::vector<TokenId> tokens = model.tokenizer.encode(std::exchange(asked.text, {}));
+    return answered(tokens_answer(tokens, asked.with_texts, request));
+  }
   Parsed<MediaPrompt> parsed = chat_prompt(std::move(*asked.conversation), asked.cache_salt, model);
   return {parsed.needs, [request, prepare = std::move(parsed.prepare), with_texts = asked.with_texts] {
-            const MediaPrompt prompt = prepare();
+            MediaPrompt prompt = prepare();
             const int window = request.model.generator.window();
             // A few small files can stand for millions of tokens.
             if (prompt.placeholders() > window) throw ContextOverflow(prompt.size(), window, "messages");
-            return tokens_answer(prompt.tokens(), with_texts, request);
+            return tokens_answer(prompt.take_tokens(), with_texts, request);
           }};
 }
 
 std::unique_ptr<Answer> detokenize(const ApiRequest& request) {
-  const ServedModel& model = request.model;
-  const Field body = open_body(request);
-  check_model_name(body, model);
-  const Field list = body["tokens"];
-  if (!list) list.refuse("is required, and must be a list of token ids");
-  const std::vector<TokenId> tokens = list.token_ids(model.generator.vocabulary());
-  close_body(request, body, "/detokenize");
-  request.memory->keep(kBytesPerAnswerByte * text_bytes(tokens, model.tokenizer));
-  return json_answer(to_text({{"prompt", model.tokenizer.decode(tokens)}}));
+  Json answer;
+  answer["prompt"] = read_detokenized(request);
+  return json_answer(to_text(answer));
 }
 
 }  // namespace sluice::api

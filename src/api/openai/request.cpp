@@ -70,9 +70,9 @@ engine::LogitsParams read_logits_params(const Field& body, const ServedModel& mo
   params.bad_words = read_bad_words(body["bad_words"], model.tokenizer);
   params.logit_bias = read_logit_bias(body["logit_bias"], vocabulary);
   if (const Field field = body["allowed_token_ids"]) {
-    if (field.size() == 0 || std::cmp_greater(field.size(), vocabulary))
-      field.refuse(fmt::format("must have from 1 to {} entries", vocabulary));
     params.allowed_tokens = field.token_ids(vocabulary);
+    if (params.allowed_tokens.empty() || std::ssize(params.allowed_tokens) > vocabulary)
+      field.refuse(fmt::format("must have from 1 to {} entries", vocabulary));
   }
   if (const Field field = body["min_tokens"]) params.min_tokens = read_max_tokens(field, 0, model);
   if (const Field field = body["presence_penalty"]) params.presence_penalty = field.real(-2, 2);

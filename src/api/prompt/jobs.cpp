@@ -162,6 +162,7 @@ engine::GenerationRequest generation_request(std::vector<TokenId> prompt, const 
     prompt.erase(prompt.begin(), prompt.end() - *kept);
   }
   check_window(std::ssize(prompt), options, model, field);
+  if (prompt.size() <= prompt.capacity() / 2) prompt.shrink_to_fit();  // the tokenizer made room for a token a byte
   const int room = model.generator.window() - static_cast<int>(prompt.size());
   engine::GenerationRequest request{.prompt = std::move(prompt),
                                     .sampling = options.sampling,
@@ -188,6 +189,12 @@ Parsed<MediaPrompt> chat_prompt(text::Conversation conversation, const std::stri
           [chat = std::move(chat), cache_salt, &model]() mutable { return place_media(chat, model, cache_salt); }};
 }
 
+Parsed<int64_t> count_tokens(text::Conversation conversation, const std::string& cache_salt, const ServedModel& model) {
+  Parsed<MediaPrompt> parsed = chat_prompt(std::move(conversation), cache_salt, model);
+  if (parsed.needs == Preparation::kNone) return {.prepare = [count = parsed.prepare().size()] { return count; }};
+  return {parsed.needs, [prepare = std::move(parsed.prepare)] { return prepare().size(); }};
+}
+
 ParsedJobs chat_jobs(text::Conversation conversation, ReplyOptions options, const ApiRequest& request,
                      std::string field, Overflow overflow) {
   const ServedModel& model = request.model;
@@ -204,6 +211,7 @@ ParsedJobs chat_jobs(text::Conversation conversation, ReplyOptions options, cons
     if (const int most = window - std::min(options.max_tokens, window / kWindowsPerReplyRoom);
         overflow == Overflow::kDropOldest && prompt.size() > most) {
       memory->reserve(peak_bytes);
+      prompt.take_tokens();  // frees them
       const auto place = [&](const text::Conversation& shorter) {
         chat = encode_chat(shorter, model, options.cache_salt);
         return place_media(chat, model, options.cache_salt);
@@ -217,7 +225,7 @@ ParsedJobs chat_jobs(text::Conversation conversation, ReplyOptions options, cons
     if (conversation.continue_final_message) {
       resumed = conversation.messages.back().text().empty() ? text::ReplyStart::kReasoning : text::ReplyStart::kContent;
     }
-    Job job = chat_job(prompt.tokens(), conversation.tools, options, std::move(rules), model, field, resumed);
+    Job job = chat_job(prompt.take_tokens(), conversation.tools, options, std::move(rules), model, field, resumed);
     if (!chat.media.empty()) model.media->decode(chat.media);  // last, when nothing else can refuse the request
     job.request.media = prompt.placed();
     if (options.choices == 1 && !resumed && !options.kept_prompt_tokens && !options.prompt_logprobs) {

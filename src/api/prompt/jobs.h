@@ -31,10 +31,11 @@ class ContextOverflow : public ApiError {
   int64_t prompt_tokens_;
 };
 
-// What the model would read, with the server's defaults applied. Its size is the count of input tokens. No image or
-// video is decoded.
+// What the model would read, with the server's defaults applied. No image or video is decoded.
 Parsed<MediaPrompt> chat_prompt(text::Conversation conversation, const std::string& cache_salt,
                                 const ServedModel& model);
+// Its size. The tokens are freed at once, unless there are media to wait for.
+Parsed<int64_t> count_tokens(text::Conversation conversation, const std::string& cache_salt, const ServedModel& model);
 
 // One job for each choice.
 using ParsedJobs = Parsed<std::vector<Job>>;

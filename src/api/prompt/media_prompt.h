@@ -17,20 +17,22 @@ namespace sluice::api {
 class MediaPrompt {
  public:
   // `items` has an inspected one for each of the prompt's media.
-  MediaPrompt(const text::ChatPrompt& prompt, std::span<const media::MediaItem> items, const VisionInput& vision,
+  MediaPrompt(text::ChatPrompt prompt, std::span<const media::MediaItem> items, const VisionInput& vision,
               const text::Tokenizer& tokenizer);
 
-  // These are known without the memory that tokens() takes.
-  int64_t size() const { return std::ssize(text_) + placeholders_; }
+  // These are known without the memory that take_tokens() needs.
+  int64_t size() const { return size_; }
   int64_t placeholders() const { return placeholders_; }
 
-  std::vector<TokenId> tokens() const;
+  std::vector<TokenId> take_tokens();  // at most once
   // Call it once the items are decoded. The result keeps them alive.
   std::vector<PlacedMedia> placed() const;
 
  private:
+  // What goes in at one place of the template's tokens: some more tokens, then any placeholders.
   struct Run {
     size_t at = 0;  // in text_
+    std::vector<TokenId> tokens;
     TokenId placeholder = 0;
     int length = 0;
     std::shared_ptr<const media::Medium> medium;
@@ -38,15 +40,16 @@ class MediaPrompt {
     bool opens_segment = false;
   };
 
-  void add_text(std::string_view text, const text::Tokenizer& tokenizer);
+  void add_text(size_t at, std::string_view text, const text::Tokenizer& tokenizer);
   void add_run(Run run, const text::Tokenizer& tokenizer);
-  void add_whole(const std::shared_ptr<const media::Medium>& medium, const VisionInput& vision,
+  void add_whole(size_t at, const std::shared_ptr<const media::Medium>& medium, const VisionInput& vision,
                  const text::Tokenizer& tokenizer);
-  void add_frames(const std::shared_ptr<const media::Medium>& medium, const VisionInput& vision,
+  void add_frames(size_t at, const std::shared_ptr<const media::Medium>& medium, const VisionInput& vision,
                   const text::Tokenizer& tokenizer);
 
-  std::vector<TokenId> text_;  // all but the placeholders
+  std::vector<TokenId> text_;  // the template's
   std::vector<Run> runs_;
+  int64_t size_ = 0;
   int64_t placeholders_ = 0;
 };
 

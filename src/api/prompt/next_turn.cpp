@@ -51,7 +51,7 @@ MediaPrompt NextTurn::encode(const text::ChatTemplate& chat_template, const text
   if (end != tokens.rend()) end = std::find(std::next(end), tokens.rend(), end_of_turn);
   tokens.erase(end.base(), tokens.end());
   std::erase_if(prompt.media, [&tokens](const text::ChatPrompt::Slot& slot) { return slot.at >= tokens.size(); });
-  return {prompt, media_, vision, tokenizer};
+  return {std::move(prompt), media_, vision, tokenizer};
 }
 
 TurnPreparer::TurnPreparer(const text::ChatTemplate& chat_template, const text::Tokenizer& tokenizer,
@@ -66,9 +66,8 @@ void TurnPreparer::prepare(NextTurn& turn) try {
   engine::GenerationRequest request;
   request.cache_salt = turn.cache_salt();
   request.adapter = std::move(turn.adapter);
-  const MediaPrompt prompt =
-      std::move(turn).encode(chat_template_, tokenizer_, generator_.vision().value_or(VisionInput{}));
-  request.prompt = prompt.tokens();
+  MediaPrompt prompt = std::move(turn).encode(chat_template_, tokenizer_, generator_.vision().value_or(VisionInput{}));
+  request.prompt = prompt.take_tokens();
   request.media = prompt.placed();
   generator_.prepare(std::move(request));
 } catch (const ApiError&) {  // NOLINT(bugprone-empty-catch): requests need the memory more

@@ -106,6 +106,8 @@ void ToolSet::define(const ToolDefinition& tool, bool deferred) {
     if (entries_[place->second].client.type == tool.client.type) return;
     throw InvalidInput("tools", "tools has two of different types with the name " + in_quotes(place->first));
   }
+  if (entries_.size() == kMaxTools)
+    throw InvalidInput("tools", fmt::format("the request defines over {} tools", kMaxTools));
   entries_.push_back({.client = tool.client, .tool = tool.for_model(), .strict = tool.strict, .shown = !deferred});
   entries_.back().tool.deferred = deferred;
   lists_any_ = lists_any_ || !deferred;

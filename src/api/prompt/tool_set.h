@@ -24,6 +24,8 @@ namespace sluice::api {
 
 // A namespace's name is repeated for each of its tools.
 inline constexpr size_t kMaxNamespaceBytes = 256;
+// In one request. Each holds that name several times, so it can take far more memory than its text.
+inline constexpr size_t kMaxTools = 5000;
 // How often, in one request, a message may load or remove a tool.
 inline constexpr size_t kMaxToolChanges = 100'000;
 // In one request. Such a tool takes a few bytes to ask for, and far more to spell out.

@@ -9,8 +9,6 @@ namespace sluice::api {
 namespace {
 
 constexpr size_t kMaxSaltBytes = 1024;
-// Until it is answered, a request holds its conversation and its tools' schemas, which take a quarter of its peak.
-constexpr uint64_t kPeakBytesPerKeptByte = 4;
 
 }  // namespace
 
@@ -20,7 +18,7 @@ Field open_body(const ApiRequest& request) {
 
 void close_body(const ApiRequest& request, const Field& body, std::string_view api) {
   for (const std::string& warning : request.model.unknown_fields.warnings_for(body, api)) log_warning(warning);
-  request.memory->keep(request.memory->bytes() / kPeakBytesPerKeptByte);
+  request.memory->keep(body.kept_bytes());
 }
 
 NamedAdapter check_model_name(const std::string& name, const ServedModel& model) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <deque>
 
 #include "api/errors.h"
@@ -15,33 +14,32 @@ template class sluice::JsonReader<sluice::api::Field, sluice::Json>;
 namespace sluice::api {
 namespace {
 
-// What a request takes at its peak, which is while the chat template is rendered.
 constexpr uint64_t kPeakBytesPerByte = 10;
-constexpr uint64_t kPeakBytesPerValue = 1024;
-constexpr uint64_t kPeakBytesPerTokenId = 16;
-constexpr uint64_t kPeakBytesPerWordByte = 24;  // the tokenizer's, for the one word that it is merging
-constexpr uint64_t kReserveStep = uint64_t{64} * 1024;
+constexpr uint64_t kPeakBytesPerValue = 1024;  // in the one message that is being rendered; others cost far less
+constexpr uint64_t kPeakBytesPerKeptByte = 4;
+constexpr size_t kValuesPerReservation = 64;
 
-constexpr auto kTokenIdFields = std::to_array<std::string_view>({"prompt", "input_ids", "tokens", "allowed_token_ids"});
+uint64_t peak_bytes(uint64_t text_bytes, uint64_t values) {
+  return kPeakBytesPerByte * text_bytes + std::min(kPeakBytesPerValue * values, kValueAllowance);
+}
 
-// How much of a text may lie in words of several kilobytes. The tokenizer always ends a word at a digit, and at a space
-// after a letter.
-size_t long_word_bytes(std::string_view text) {
-  constexpr size_t kBlockBytes = 4096;
-  const auto ends_word = [](unsigned char before, unsigned char next) {
-    return std::isdigit(next) != 0 || (next == ' ' && std::isalpha(before) != 0);
-  };
-  size_t bytes = 0;
-  for (; text.size() >= kBlockBytes; text.remove_prefix(kBlockBytes)) {
-    const std::string_view block = text.substr(0, kBlockBytes);
-    if (std::ranges::adjacent_find(block, ends_word) == block.end()) bytes += kBlockBytes;
-  }
-  return bytes;
+bool holds_token_ids(std::string_view outer_key, std::string_view inner_key) {
+  constexpr auto kFields =
+      std::to_array<std::string_view>({"prompt", "input_ids", "token_ids", "tokens", "allowed_token_ids"});
+  if (outer_key == "sampling_params") return inner_key == "allowed_token_ids";
+  return std::ranges::find(kFields, outer_key) != kFields.end();
+}
+
+[[noreturn]] void refuse_dense(std::string_view whole, size_t most, std::string_view parts, std::string_view place) {
+  throw ApiError(400,
+                 fmt::format("{} has over {} {}, which would take too much memory; it passes that in {}", whole, most,
+                             parts, in_quotes(place)),
+                 "too_many_values");
 }
 
 std::string describe(const Json& value) {
   if (value.is_string()) return "a string";
-  if (value.is_array()) return "a list";
+  if (value.is_array() || value.is_binary()) return "a list";
   return value.is_object() ? "an object" : to_text(value);
 }
 
@@ -53,40 +51,43 @@ struct Field::Body {
   std::deque<Json> replacements;
   AskedNames asked;
   Reserve reserve;
-  uint64_t peak_bytes = 0;
-  uint64_t reserved_bytes = 0;
+  uint64_t text_bytes = 0;
   size_t values = 0;
 
   // Memory is reserved before the text is parsed, and then in steps as it turns out to hold many values.
   Json parse(std::string_view text, const std::string& path) {
+    // A bare NUL is parsed as its escape, which has six times its size.
+    if (text.find('\0') != std::string_view::npos) count_values(std::ranges::count(text, '\0'), "unescaped NULs");
     reserve_peak();
-    Json parsed = text::parse_json(text, path, [&](const Json& value, std::string_view outer_key) {
-      const bool is_token_id =
-          value.is_number() && path.empty() && std::ranges::find(kTokenIdFields, outer_key) != kTokenIdFields.end();
-      if (!is_token_id && ++values > kMaxRequestValues) {
-        throw ApiError(400,
-                       fmt::format("the request has over {} JSON values; it passes that in {}", kMaxRequestValues,
-                                   in_quotes(path.empty() ? outer_key : path)),
-                       "too_many_values");
-      }
-      peak_bytes += is_token_id ? kPeakBytesPerTokenId : kPeakBytesPerValue;
-      if (value.is_string()) peak_bytes += kPeakBytesPerWordByte * long_word_bytes(value.get_ref<const std::string&>());
-      if (peak_bytes - reserved_bytes >= kReserveStep) reserve_peak();
-    });
+    size_t variables = 0;
+    const auto on_value = [&](const text::JsonPlace& place) {
+      const std::string_view field = path.empty() ? place.outer_key : path;
+      count_values(1, field);
+      if (place.entry_values > kMaxEntryValues) refuse_dense("one entry", kMaxEntryValues, "JSON values", field);
+      if (field == "chat_template_kwargs" && ++variables > kMaxEntryValues)
+        refuse_dense("one field", kMaxEntryValues, "JSON values", field);
+      if (place.list_entries > kMaxListEntries) refuse_dense("a list", kMaxListEntries, "entries", field);
+      if (values % kValuesPerReservation == 0) reserve_peak();
+    };
+    Json parsed = text::parse_json(text, path, {on_value, path.empty() ? holds_token_ids : nullptr});
     reserve_peak();
     return parsed;
   }
 
-  void reserve_peak() {
-    reserved_bytes = peak_bytes;
-    if (reserve) reserve(peak_bytes);
+  void count_values(size_t count, std::string_view field) {
+    values += count;
+    if (values > kMaxRequestValues) refuse_dense("the request", kMaxRequestValues, "JSON values", field);
+  }
+
+  void reserve_peak() const {
+    if (reserve) reserve(peak_bytes(text_bytes, values));
   }
 };
 
 Field Field::parse_body(std::string_view text, Reserve reserve) {
   const auto body = std::make_shared<Body>();
   body->reserve = std::move(reserve);
-  body->peak_bytes = kPeakBytesPerByte * text.size();
+  body->text_bytes = text.size();
   try {
     body->root = body->parse(text, "");
     if (!body->root.is_object()) throw InvalidInput("", "it is " + describe(body->root));
@@ -122,11 +123,18 @@ uint64_t Field::integer_bits() const {
   return static_cast<uint64_t>(*whole);
 }
 
+bool Field::is_packed() const { return *this && node_->is_binary(); }
+
 std::vector<TokenId> Field::token_ids(int vocabulary) const {
-  std::vector<TokenId> ids(size());
+  const bool packed = is_packed();
+  std::vector<TokenId> ids(packed ? node_->get_binary().size() / sizeof(int32_t) : size());
   for (size_t index = 0; index < ids.size(); ++index) {
-    const int64_t id = whole_value((*node_)[index]).value_or(-1);
-    if (id < 0 || id >= vocabulary) item(index).expected(fmt::format("a token id from 0 to {}", vocabulary - 1));
+    const Json unpacked = packed ? Json(text::packed_entry(node_->get_binary(), index)) : Json();
+    const Json& entry = packed ? unpacked : (*node_)[index];
+    const int64_t id = whole_value(entry).value_or(-1);
+    if (id < 0 || id >= vocabulary) {
+      at(&entry, fmt::format("{}[{}]", path_, index)).expected(fmt::format("a token id from 0 to {}", vocabulary - 1));
+    }
     ids[index] = static_cast<TokenId>(id);
   }
   return ids;
@@ -139,11 +147,15 @@ Field Field::replaced_by(Json value) const {
 }
 
 Field Field::attach(std::string_view json) const {
-  body_->peak_bytes += kPeakBytesPerByte * json.size();
+  body_->text_bytes += json.size();
   return replaced_by(body_->parse(json, path_));
 }
 
 bool Field::holds_object() const { return body_->parse(string(), path_).is_object(); }
+
+uint64_t Field::kept_bytes() const {
+  return peak_bytes(body_->text_bytes / kPeakBytesPerKeptByte, body_->values / kPeakBytesPerKeptByte);
+}
 
 const Field& Field::free_form() const {
   if (asked_ != nullptr) asked_->free_form = true;

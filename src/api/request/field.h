@@ -8,13 +8,21 @@
 
 #include "base/json_reader.h"
 #include "base/numeric.h"
+#include "base/units.h"
 #include "text/json/json.h"
+#include "text/template/jinja_template.h"
 
 namespace sluice::api {
 
-// In one request, with those of the JSON inside its strings, and without its token ids. A conversation that fills a
-// window of a million tokens has about a tenth as many.
-inline constexpr size_t kMaxRequestValues = 1'000'000;
+// A request takes at most ten times its size in memory, and kValueAllowance more for its JSON values, which cost far
+// more than their text. The limits keep them within that. tests/python/api/test_request_memory.py measures it.
+inline constexpr uint64_t kValueAllowance = 64 * kMiB;
+// In one request, with those of the JSON inside its strings. A list of token ids counts as one. A history of 20,000
+// tool calls, which fills a window of a million tokens, has under 450,000.
+inline constexpr size_t kMaxRequestValues = 500'000;
+// In one entry of a field that is a list, such as a message or a tool, and in the template's variables.
+inline constexpr size_t kMaxEntryValues = text::kMaxTemplateValues;
+inline constexpr size_t kMaxListEntries = text::kMaxTemplateEntries;
 
 // The keys that readers have asked for at one place in a request. All the items of a list count as one place.
 struct AskedNames {
@@ -41,6 +49,8 @@ class Field : public JsonReader<Field, Json> {
   std::string_view string_or_empty() const { return *this ? string() : std::string_view(); }
   const std::string& name() const;  // a string that is not empty
   uint64_t integer_bits() const;    // of any signed or unsigned 64-bit integer
+  // Where token ids belong, a list of whole numbers is packed. It is then no list, and only token_ids() reads it.
+  bool is_packed() const;
   std::vector<TokenId> token_ids(int vocabulary) const;
   std::string object_text() const;
   // The text of an object of just these members, less those that are absent.
@@ -54,6 +64,9 @@ class Field : public JsonReader<Field, Json> {
   Field attach(std::string_view json) const;
   // For a string of JSON text. Throws InvalidInput if that is malformed.
   bool holds_object() const;
+
+  // What the request holds from when it is tokenized until it is answered: its conversation and its tools' schemas.
+  uint64_t kept_bytes() const;
 
   // Says that any key may come here. object_text() does so too.
   const Field& free_form() const;

@@ -1,5 +1,7 @@
 #include "api/responses/compaction.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -27,7 +29,7 @@ std::optional<int64_t> read_compact_threshold(const Field& management) {
 }
 
 std::string items_to_retain(const std::vector<Field>& items, int window) {
-  Json retained = Json::array();
+  std::vector<std::string> retained;
   size_t user_bytes = 0;
   for (const Field& item : items | std::views::reverse) {
     const std::string_view type = item["type"].string_or_empty();
@@ -45,10 +47,9 @@ std::string items_to_retain(const std::vector<Field>& items, int window) {
     if (is_message && !item["id"]) kept["id"] = random_id("msg_");
     if (is_message && item["content"].is_string())
       kept["content"] = Json::array({{{"type", "input_text"}, {"text", item["content"].string()}}});
-    retained.push_back(std::move(kept));
+    retained.push_back(to_text(kept));
   }
-  std::reverse(retained.begin(), retained.end());
-  return to_text(retained);
+  return fmt::format("[{}]", fmt::join(retained.rbegin(), retained.rend(), ","));
 }
 
 Json compaction_item(const CarriedSummary& summary) {

@@ -54,14 +54,13 @@ class ResponsesFormat final : public ReplyFormat {
 
   std::string body(const std::vector<ReplyDelta>& replies, const Usage& usage) override {
     take(replies.front());
-    if (options_.kind != ResponseKind::kCompactedItems) return to_text(end_response(usage));
-    Json output = Json::parse(options_.past.input_json);
-    output.push_back(compaction());
-    return to_text({{"id", id_},
-                    {"object", "response.compaction"},
-                    {"created_at", created_},
-                    {"output", output},
-                    {"usage", response_usage(usage)}});
+    if (options_.kind != ResponseKind::kCompactedItems) return with_settings(end_response(usage));
+    std::string& output = options_.past.input_json;
+    output.insert(output.size() - 1, (output == "[]" ? "" : ",") + to_text(compaction()));
+    std::string text = to_text(
+        {{"id", id_}, {"object", "response.compaction"}, {"created_at", created_}, {"usage", response_usage(usage)}});
+    append_member(text, "output", output);
+    return text;
   }
 
   // Without this, Codex adds its own estimate of earlier reasoning to `input_tokens`, and compacts too soon.
@@ -69,9 +68,8 @@ class ResponsesFormat final : public ReplyFormat {
 
   std::string stream_start(const Usage& /*usage*/) override {
     if (sequence_number_ > 0) return {};
-    const Json fields = {{"response", response("in_progress")}};
-    std::string events = event("response.created", fields);
-    return events += event("response.in_progress", fields);
+    std::string events = response_event("response.created", response("in_progress"));
+    return events += response_event("response.in_progress", response("in_progress"));
   }
 
   std::string add_summary(const std::string& summary, const Usage& /*usage*/) override {
@@ -100,7 +98,7 @@ class ResponsesFormat final : public ReplyFormat {
   std::string stream_end(const Usage& usage) override {
     const Json ended = end_response(usage);
     std::string events = options_.kind == ResponseKind::kCompaction ? first_item_events(ended["output"][0]) : "";
-    return events += event(cut_off_ ? "response.incomplete" : "response.completed", {{"response", ended}});
+    return events += response_event(cut_off_ ? "response.incomplete" : "response.completed", ended);
   }
 
   // OpenAI's libraries raise on the first of these events, and Codex acts on the second.
@@ -110,7 +108,7 @@ class ResponsesFormat final : public ReplyFormat {
     failed["error"] = fields;
     fields.update(Json::parse(openai_error(error)));
     std::string events = event("error", fields);
-    return events += event("response.failed", {{"response", failed}});
+    return events += response_event("response.failed", failed);
   }
 
  private:
@@ -124,15 +122,28 @@ class ResponsesFormat final : public ReplyFormat {
     return steps;
   }
 
+  // Without its settings.
   Json response(std::string_view status) const {
     Json output = leading_items_;
     if (options_.kind == ResponseKind::kReply) {
       for (size_t index = 0; index < blocks_.closed().size(); ++index) output.push_back(closed_item(index));
     }
-    Json response = {{"id", id_},        {"object", "response"},          {"created_at", created_}, {"status", status},
-                     {"error", nullptr}, {"incomplete_details", nullptr}, {"output", output},       {"usage", nullptr}};
-    response.update(Json::parse(options_.settings_json));
-    return response;
+    return {{"id", id_},        {"object", "response"},          {"created_at", created_}, {"status", status},
+            {"error", nullptr}, {"incomplete_details", nullptr}, {"output", output},       {"usage", nullptr}};
+  }
+
+  // The settings stay text, since a tree of the tools would take many times the memory.
+  std::string with_settings(const Json& response) const {
+    std::string text = to_text(response);
+    text.back() = ',';
+    text.append(options_.settings_json, 1);
+    return text;
+  }
+
+  std::string response_event(std::string_view type, const Json& response) {
+    std::string data = to_text({{"type", type}, {"sequence_number", sequence_number_++}});
+    append_member(data, "response", with_settings(response));
+    return frame_typed_event(type, data);
   }
 
   Json compaction() const { return compaction_item({summary_in(blocks_.closed(), cut_off_)}); }
@@ -146,7 +157,7 @@ class ResponsesFormat final : public ReplyFormat {
     if (options_.store == nullptr) return ended;
     StoredResponse stored = std::move(options_.past);
     stored.id = id_;
-    stored.json = to_text(ended);
+    stored.json = with_settings(ended);
     for (const Json& item : ended["output"]) stored.output.push_back({item["id"].get<std::string>(), to_text(item)});
     options_.store->keep(options_.scope, std::move(stored));
     return ended;

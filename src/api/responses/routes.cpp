@@ -81,25 +81,26 @@ Json as_written(float number) { return Json::parse(fmt::format("{}", number)); }
 // A response repeats its request's settings, and clients' types require most of them.
 std::string settings_of(const Field& body, const ServedModel& model, const NamedAdapter& adapter,
                         const std::set<std::string>& unavailable_tools) {
-  Json settings = {{"instructions", nullptr},
-                   {"max_output_tokens", nullptr},
-                   {"metadata", Json::object()},
-                   {"parallel_tool_calls", true},
-                   {"previous_response_id", nullptr},
-                   {"reasoning", nullptr},
-                   {"store", true},
-                   {"temperature", as_written(model.defaults.temperature)},
-                   {"text", {{"format", {{"type", "text"}}}}},
-                   {"tool_choice", "auto"},
-                   {"tools", Json::array()},
-                   {"top_p", as_written(model.defaults.top_p)},
-                   {"truncation", "disabled"}};
-  for (const auto& setting : settings.items()) {
-    if (const Field given = body[setting.key()]) setting.value() = given.json();
+  const Json defaults = {{"instructions", nullptr},
+                         {"max_output_tokens", nullptr},
+                         {"metadata", Json::object()},
+                         {"parallel_tool_calls", true},
+                         {"previous_response_id", nullptr},
+                         {"reasoning", nullptr},
+                         {"store", true},
+                         {"temperature", as_written(model.defaults.temperature)},
+                         {"text", {{"format", {{"type", "text"}}}}},
+                         {"tool_choice", "auto"},
+                         {"tools", Json::array()},
+                         {"top_p", as_written(model.defaults.top_p)},
+                         {"truncation", "disabled"}};
+  std::string settings = to_text({{"model", model.name_with(adapter)}});
+  for (const auto& setting : defaults.items()) {
+    const Field given = body[setting.key()];
+    append_member(settings, setting.key(), to_text(given ? given.json() : setting.value()));
   }
-  settings["model"] = model.name_with(adapter);
-  if (!unavailable_tools.empty()) settings["unavailable_tools"] = unavailable_tools;
-  return to_text(settings);
+  if (!unavailable_tools.empty()) append_member(settings, "unavailable_tools", to_text(unavailable_tools));
+  return settings;
 }
 
 struct ResponseRequest {
@@ -196,10 +197,9 @@ ParsedRequest parse_compaction(const ApiRequest& request) { return parse_for(req
 
 ParsedRequest parse_response_count(const ApiRequest& request) {
   ResponseRequest response = read_response_request(request, ResponseKind::kReply);
-  Parsed<MediaPrompt> parsed =
-      chat_prompt(std::move(response.conversation), response.options.cache_salt, request.model);
+  Parsed<int64_t> parsed = count_tokens(std::move(response.conversation), response.options.cache_salt, request.model);
   return {parsed.needs, [prepare = std::move(parsed.prepare)] {
-            return json_answer(to_text({{"object", "response.input_tokens"}, {"input_tokens", prepare().size()}}));
+            return json_answer(to_text({{"object", "response.input_tokens"}, {"input_tokens", prepare()}}));
           }};
 }
 

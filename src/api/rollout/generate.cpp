@@ -116,7 +116,8 @@ ParsedRequest parse_generate(const ApiRequest& request) {
   body["features"].allow_only();
   CompletionOptions completion = read_generate_options(body, request);
   const Field ids = body["token_ids"];
-  std::vector<TokenId> prompt = ids.list().token_ids(model.generator.vocabulary());
+  if (!ids) ids.refuse("is required, and must be a list of token ids");
+  std::vector<TokenId> prompt = ids.token_ids(model.generator.vocabulary());
   close_body(request, body, "/inference/v1/generate");
   check_queue(request);
 

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <nlohmann/json.hpp>
 #include <unordered_map>
 #include <utility>
@@ -72,8 +74,15 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   bool string(std::string& value) override { return add(restored(value)); }
   bool binary(binary_t& value) override { return add(std::move(value)); }
 
-  bool start_array(size_t /*size*/) override { return open(); }
-  bool end_array() override { return add(close().values); }
+  bool start_array(size_t /*size*/) override {
+    open();
+    open_.back().packs = watch_.packs && watch_.packs(outer_key_, inner_key_);
+    return true;
+  }
+  bool end_array() override {
+    Container list = close();
+    return add(list.packed.empty() ? Json(std::move(list.values)) : Json::binary(std::move(list.packed)));
+  }
 
   bool start_object(size_t /*size*/) override { return open(); }
   bool key(std::string& name) override {
@@ -81,6 +90,7 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
     const auto& [key, position] = *object.positions.try_emplace(restored(name), object.values.size()).first;
     object.next = position;
     if (open_.size() == 2) outer_key_ = key;
+    if (open_.size() <= 3) inner_key_ = open_.size() == 3 ? key : "";
     if (object.positions.size() > kMaxJsonKeys) refuse(fmt::format("an object has over {} keys", kMaxJsonKeys));
     return true;
   }
@@ -111,6 +121,10 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
     Json::array_t values;
     std::unordered_map<std::string, size_t> positions;  // of an object's keys in `values`
     size_t next = 0;                                    // where the next value goes
+    bool packs = false;
+    Json::binary_t::container_type packed;
+
+    bool is_list() const { return positions.empty(); }  // an object has a key before it has a value
   };
 
   std::string restored(std::string& lexed) {
@@ -130,11 +144,35 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
     return container;
   }
 
-  bool add(Json value) {
-    if (watch_) watch_(value, outer_key_);
+  // False if the value is no such number, and then the list's earlier entries become values too.
+  bool pack(const Json& value) {
+    Container& list = open_.back();
+    const double number = value.is_number() ? value.get<double>() : -1;
+    if (number >= 0 && number <= INT32_MAX && number == std::floor(number)) {
+      const auto entry = static_cast<int32_t>(number);
+      list.packed.resize(list.packed.size() + sizeof entry);
+      std::memcpy(&*(list.packed.end() - sizeof entry), &entry, sizeof entry);
+      return true;
+    }
+    list.packs = false;
+    const auto packed = std::exchange(list.packed, {});
+    for (size_t index = 0; index < packed.size() / sizeof(int32_t); ++index) keep(packed_entry(packed, index));
+    return false;
+  }
+
+  void keep(Json value) {
     Container& container = open_.back();
+    if (watch_.on_value) {
+      const bool in_entry = open_.size() > 2 && open_[2].is_list();
+      watch_.on_value({outer_key_, container.is_list() ? container.next + 1 : 0, in_entry ? ++entry_values_ : 0});
+      if (open_.size() <= 3) entry_values_ = 0;
+    }
     if (container.next == container.values.size()) container.values.emplace_back();
     container.values[container.next++] = std::move(value);
+  }
+
+  bool add(Json value) {
+    if (!open_.back().packs || !pack(value)) keep(std::move(value));
     return true;
   }
 
@@ -142,6 +180,8 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   const LiftedStrings& lifted_;
   const JsonWatcher& watch_;
   std::string outer_key_;
+  std::string inner_key_;
+  size_t entry_values_ = 0;
   size_t strings_ = 0;
   std::vector<Container> open_;  // the first receives the whole value
 };
@@ -215,6 +255,12 @@ Json parse_json(std::string_view text, const std::string& field, const JsonWatch
   } catch (const InvalidInput&) {
     return parse_around(text, {}, field, watch);  // which fails too, but names the true place
   }
+}
+
+int32_t packed_entry(std::span<const uint8_t> packed, size_t index) {
+  int32_t entry = 0;
+  std::memcpy(&entry, &packed[index * sizeof entry], sizeof entry);
+  return entry;
 }
 
 std::string json_string(std::string_view text) { return Json(text).dump(); }

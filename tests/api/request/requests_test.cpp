@@ -1,7 +1,7 @@
 // What requests may cost, what they share, and what is said of the fields that they misspell.
 
 #include <fmt/format.h>
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <future>
 
@@ -14,6 +14,8 @@
 
 namespace sluice::api {
 namespace {
+
+using testing::HasSubstr;
 
 constexpr std::string_view kGreeting = R"("messages": [{"role": "user", "content": "Hi"}])";
 
@@ -44,12 +46,42 @@ class Requests : public testing::Test, protected ScriptedModel {
 };
 
 TEST_F(Requests, ValuesAreCountedWhileTheyAreParsed) {
-  // The text is malformed further on, so this refusal can only come from the middle of the parsing.
-  const std::string lists = repeated("[],", kMaxRequestValues + 1);
-  EXPECT_EQ(refusal(parse_chat_completion, R"({"unused": [)" + lists + "oops").code(), "too_many_values");
+  // Each text is malformed further on, so its refusal can only come from the middle of the parsing.
+  const auto complaint = [this](const std::string& body) {
+    const ApiError error = refusal(parse_chat_completion, body);
+    EXPECT_EQ(error.code(), "too_many_values");
+    return std::string(error.what());
+  };
+  const std::string lists = repeated("[0,0,0,0,0,0,0,0,0],", kMaxRequestValues / 10 + 1);
+  EXPECT_THAT(complaint(R"({"unused": [)" + lists + "oops"), HasSubstr("the request has over 500000 JSON values"));
+  EXPECT_THAT(complaint(R"({"messages": [)" + repeated("{},", kMaxListEntries + 1) + "oops"),
+              HasSubstr("a list has over 65536 entries"));
+  EXPECT_THAT(
+      complaint(R"({"tools": [{}, {"a": [)" + repeated("0,", kMaxEntryValues + 1) + "oops"),
+      HasSubstr("one entry has over 20000 JSON values, which would take too much memory; it passes that in 'tools'"));
   const Json call = {{"function", {{"name", "f"}, {"arguments", R"({"a": [)" + lists + "oops"}}}};
   const Json message = {{"role", "assistant"}, {"tool_calls", Json::array({call})}};
-  EXPECT_EQ(refusal(parse_chat_completion, to_text({{"messages", Json::array({message})}})).code(), "too_many_values");
+  EXPECT_THAT(complaint(to_text({{"messages", Json::array({message})}})), HasSubstr("arguments"));
+}
+
+TEST_F(Requests, ValuesReserveAKilobyteEachUpToTheAllowance) {
+  const auto reserved = [](size_t lists) {
+    const std::string body = R"({"a": [)" + repeated("[],", lists - 1) + "[]]}";
+    uint64_t most = 0;
+    Field::parse_body(body, [&most](uint64_t bytes) { most = bytes; });
+    return most - 10 * body.size();
+  };
+  EXPECT_EQ(reserved(8), 10 * 1024);
+  EXPECT_EQ(reserved(kMaxListEntries), 64 * kMiB);
+}
+
+TEST_F(Requests, ABadTokenIdIsNamedWhereverItStands) {
+  for (const auto& [prompt, complaint] :
+       {std::pair("[1, 2.0, 999999]", "prompt[2] must be a token id"),
+        std::pair("[1, 2, -3, 4]", "prompt[2] must be a token id"), std::pair("[1, 2.5]", "not 2.5"),
+        std::pair("[1, [2]]", "not a list"), std::pair("[[1], [2, 4294967297]]", "prompt[1][1] must be a token id")}) {
+    EXPECT_THAT(refusal(parse_completion, fmt::format(R"({{"prompt": {}}})", prompt)).what(), HasSubstr(complaint));
+  }
 }
 
 TEST_F(Requests, TokenIdsAreNotCountedAsValues) {
@@ -76,13 +108,13 @@ TEST_F(Requests, WhatCouldNeverFitIsRefusedAndLeavesNothingReserved) {
   served.request_memory = std::make_unique<RequestMemory>(4 * kMiB);
   for (const std::string& body :
        {R"({"prompt": "A", "unused": [)" + repeated("[],", 5000) + "[]]}",
-        R"({"prompt": "A"})" + repeated(" ", 400'000), R"({"prompt": "A", "user": ")" + repeated("a", 200'000) + "\"}",
+        R"({"prompt": "A"})" + repeated(" ", 400'000),
         R"({"n": 128, "echo": true, "logprobs": 20, "prompt": "ABCDEFGH"})" + std::string()}) {
     const ApiError error = refusal(parse_completion, body);
     EXPECT_EQ(error.code(), "request_too_large") << error.what();
     EXPECT_EQ(served.request_memory->used(), 0U);
   }
-  EXPECT_EQ(refusal(parse_completion, R"({"prompt": "A", "user": ")" + repeated("a ", 100'000) + "\"}").status(), 200);
+  EXPECT_EQ(refusal(parse_completion, R"({"prompt": "A", "user": ")" + repeated("a", 200'000) + "\"}").status(), 200);
 }
 
 TEST(RequestMemory, LargeSharesLeaveRoomForSmallOnes) {

@@ -1,38 +1,22 @@
 """What one client's requests can do to a server and to other clients: memory, threads, caches and the log."""
 
 import base64
-import json
 import os
 import re
 import shutil
 import subprocess
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from chat_client import CHAT, USER
 from media_client import asking, image_part, plain_png, video_part
 from scripted import END
+from server_memory import MIB, growth, resident, send
 from watching import wait_until
 
 PAGE = 128
-MIB = 1 << 20
 SMALL = ["--device", "cpu", "--max-model-len", 2048, "--max-num-seqs", 2]
-
-
-def send(server, path, body, key=None):
-    """The status and the JSON of the answer."""
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    request = urllib.request.Request(server.url + path, data, {"Authorization": f"Bearer {key}"} if key else {})
-    try:
-        with urllib.request.urlopen(request, timeout=120) as response:
-            return response.status, json.load(response)
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code, json.load(error)
 
 
 def test_keys_share_no_pages_before_or_after_a_restart(serve, light_model, tmp_path):
@@ -142,23 +126,16 @@ def test_the_plan_has_the_requests_memory_and_admission_holds_to_it(serve, light
         assert (status, "--request-memory" in answer["error"]["message"]) == (413, True)
 
 
-def resident(server, field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
-
-
-def growth(server, *requests):
-    """The statuses, and how far the server's memory rose while it answered."""
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # resets the peak
-    before = resident(server, "VmRSS")
-    statuses = {send(server, path, body)[0] for path, body in requests}
-    return statuses, resident(server, "VmHWM") - before
+def statuses_and_growth(server, *requests):
+    answers, peak = growth(server, *requests)
+    return {status for status, _ in answers}, peak
 
 
 @pytest.mark.uninstrumented
 def test_choices_do_not_multiply_a_requests_memory(server):
     words = [base64.b64encode(os.urandom(186)).decode() for _ in range(1024)]
     body = {"prompt": ["A", "B"], "n": 128, "max_tokens": 1, "bad_words": words}
-    statuses, peak = growth(server, ("/v1/completions", body))
+    statuses, peak = statuses_and_growth(server, ("/v1/completions", body))
     assert statuses == {200}
     assert peak < 60 * MIB  # a copy for each choice would be over 500
 
@@ -166,7 +143,7 @@ def test_choices_do_not_multiply_a_requests_memory(server):
 @pytest.mark.uninstrumented
 def test_memory_goes_back_after_long_histories(server):
     before = resident(server, "VmRSS")
-    statuses, peak = growth(server, *[("/tokenize", {"messages": [USER] * 6000})] * 8)
+    statuses, peak = statuses_and_growth(server, *[("/tokenize", {"messages": [USER] * 30_000})] * 3)
     assert statuses == {200}
     assert resident(server, "VmRSS") - before < peak / 2
 
@@ -181,10 +158,10 @@ def test_short_histories_leave_no_memory_with_each_thread(server):
 
 
 @pytest.mark.uninstrumented
-def test_memory_goes_back_after_a_request_that_outgrew_its_share(server):
+def test_memory_goes_back_after_a_request_that_is_refused_while_parsed(server):
     before = resident(server, "VmRSS")
-    statuses, peak = growth(server, (CHAT, {"messages": [USER] * 400_000}))
-    assert statuses == {413}
+    statuses, peak = statuses_and_growth(server, (CHAT, {"messages": [USER] * 400_000}))
+    assert statuses == {400}
     wait_until(lambda: resident(server, "VmRSS") - before < peak / 4, "the memory was kept")
 
 
