@@ -8,6 +8,7 @@
 
 #include "api/errors.h"
 #include "api/wire.h"
+#include "text/tokenizer/word_splitter.h"
 
 template class sluice::JsonReader<sluice::api::Field, sluice::Json>;
 
@@ -18,6 +19,10 @@ constexpr uint64_t kPeakBytesPerByte = 10;
 constexpr uint64_t kPeakBytesPerValue = 1024;  // in the one message that is being rendered; others cost far less
 constexpr uint64_t kPeakBytesPerKeptByte = 4;
 constexpr size_t kValuesPerReservation = 64;
+// Some text is longer in the prompt than in the body: what normalization lengthens, and an argument's key, which the
+// template writes twice. So many of those extra bytes cost no more than a value, and count as one.
+constexpr size_t kExtraBytesPerValue = 8;
+constexpr size_t kUsualKeyBytes = 32;
 
 uint64_t peak_bytes(uint64_t text_bytes, uint64_t values) {
   return kPeakBytesPerByte * text_bytes + std::min(kPeakBytesPerValue * values, kValueAllowance);
@@ -69,7 +74,13 @@ struct Field::Body {
       if (place.list_entries > kMaxListEntries) refuse_dense("a list", kMaxListEntries, "entries", field);
       if (values % kValuesPerReservation == 0) reserve_peak();
     };
-    Json parsed = text::parse_json(text, path, {on_value, path.empty() ? holds_token_ids : nullptr});
+    size_t extra_bytes = 0;
+    const auto on_text = [&](std::string_view string, bool is_key) {
+      extra_bytes += text::nfc_growth(string) + (is_key ? std::max(string.size(), kUsualKeyBytes) - kUsualKeyBytes : 0);
+      count_values(extra_bytes / kExtraBytesPerValue, "long keys, or text that normalization lengthens");
+      extra_bytes %= kExtraBytesPerValue;
+    };
+    Json parsed = text::parse_json(text, path, {on_value, path.empty() ? holds_token_ids : nullptr, on_text});
     reserve_peak();
     return parsed;
   }

@@ -71,7 +71,7 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   bool number_integer(number_integer_t value) override { return add(value); }
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
   bool number_float(number_float_t value, const std::string& /*text*/) override { return add(value); }
-  bool string(std::string& value) override { return add(restored(value)); }
+  bool string(std::string& value) override { return add(take_text(value, /*is_key=*/false)); }
   bool binary(binary_t& value) override { return add(std::move(value)); }
 
   bool start_array(size_t /*size*/) override {
@@ -87,7 +87,8 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
   bool start_object(size_t /*size*/) override { return open(); }
   bool key(std::string& name) override {
     Container& object = open_.back();
-    const auto& [key, position] = *object.positions.try_emplace(restored(name), object.values.size()).first;
+    const auto& [key, position] =
+        *object.positions.try_emplace(take_text(name, /*is_key=*/true), object.values.size()).first;
     object.next = position;
     if (open_.size() == 2) outer_key_ = key;
     if (open_.size() <= 3) inner_key_ = open_.size() == 3 ? key : "";
@@ -127,9 +128,11 @@ class LimitedBuilder final : public nlohmann::json_sax<Json> {
     bool is_list() const { return positions.empty(); }  // an object has a key before it has a value
   };
 
-  std::string restored(std::string& lexed) {
+  std::string take_text(std::string& lexed, bool is_key) {
     const auto found = lifted_.by_number.find(strings_++);
-    return found == lifted_.by_number.end() ? std::move(lexed) : std::string(found->second);
+    std::string text = found == lifted_.by_number.end() ? std::move(lexed) : std::string(found->second);
+    if (watch_.on_text) watch_.on_text(text, is_key);
+    return text;
   }
 
   bool open() {

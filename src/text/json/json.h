@@ -31,6 +31,8 @@ struct JsonWatcher {
   // Is given the keys of the two outermost objects around a list. If it says so, a list of only whole numbers from 0 to
   // INT32_MAX becomes one binary value, which holds them as int32_t in a quarter of the memory.
   std::function<bool(std::string_view outer_key, std::string_view inner_key)> packs;
+  // Is shown each string and key, and may throw too.
+  std::function<void(std::string_view text, bool is_key)> on_text;
 };
 
 // The one way to parse JSON that a client sent. Throws InvalidInput for `field` if the text is malformed, is not UTF-8

@@ -155,6 +155,20 @@ std::string to_nfc(std::string_view text) {
   return out;
 }
 
+size_t nfc_growth(std::string_view text) {
+  constexpr size_t kPieceBytes = 4096;
+  size_t growth = 0;
+  for (size_t size = 0; !text.empty(); text.remove_prefix(size)) {
+    size = std::min(kPieceBytes, text.size());
+    while (size < text.size() && !starts_character(text[size])) ++size;
+    const std::string_view piece = text.substr(0, size);
+    uint8_t highest = 0;  // without a branch for each byte, since an image's base64 comes this way
+    for (const uint8_t byte : piece) highest = std::max(highest, byte);
+    if (highest >= kFirstCombiningLeadByte) growth += std::max(to_nfc(piece).size(), size) - size;
+  }
+  return growth;
+}
+
 WordSplitter::WordSplitter(std::string_view pattern) : code_(compile(with_unicode_spaces(pattern)), pcre2_code_free) {}
 
 void WordSplitter::split(std::string_view text, const std::function<void(std::string_view)>& on_word) const {

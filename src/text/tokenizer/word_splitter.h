@@ -11,6 +11,8 @@ namespace sluice::text {
 
 // Normalization form C as of Unicode 9, whose tables the `tokenizers` library uses. `text` must be UTF-8.
 std::string to_nfc(std::string_view text);
+// About how many bytes that adds, found without holding the result.
+size_t nfc_growth(std::string_view text);
 
 // Cuts text into the words that BPE merges within: the matches of a regex written for Oniguruma, run on PCRE2.
 class WordSplitter {

@@ -177,6 +177,14 @@ def most_of(entry, values):
     return [entry] * min((MOST_VALUES - 20) // values, MOST_ENTRIES - 2)
 
 
+def keyed_calls(count, key_bytes):
+    """Each has 1,000 arguments."""
+    keys = drawn(TEXTS["punctuation"], 30_000)
+    use = {**USE, "input": {keys[at : at + key_bytes]: 0 for at in range(1000)}}
+    return {"messages": turn([use]) * count}
+
+
+TRIPLED = "\U0001d160"  # 4 bytes, and 12 once it is normalized
 ZEROS = [0] * (MOST_ENTRY_VALUES - 100)
 TREES = [nested(99)] * 199
 USE = {"type": "tool_use", "id": "", "name": "f"}
@@ -189,6 +197,9 @@ DENSE = {
     "tools": lambda: (CHAT, {"messages": HI, "tools": [{"function": name} for name in NAMES]}),
     "namespaces": lambda: (RESPONSES, {"input": "Hi", "tools": namespaces(2)}),
     "schemas": lambda: (CHAT, {"messages": HI, "tools": most_of({"function": {"name": "f", "a": TREES}}, 20_000)}),
+    "usual keys": lambda: (COUNT, keyed_calls(490, 32)),
+    "long keys": lambda: (COUNT, keyed_calls(3, 1024)),
+    "lengthened text": lambda: (CHAT, {"messages": [user(TRIPLED * (MOST_VALUES - 20))]}),
     "metadata": lambda: (RESPONSES, {"input": "Hi", "max_output_tokens": 1, "metadata": {"a": TREES * 25}}),
 }
 
@@ -208,8 +219,10 @@ def test_the_densest_bodies_that_are_accepted(server, shape):
         {"messages": HI, "unused": [TREES] * 26},
         {"messages": HI, "chat_template_kwargs": {"a": TREES * 25}},
         b'{"messages": [{"role": "user", "content": "%s"}]}' % bytes(SIZE),
+        {"messages": [user(TRIPLED * 2_000_000)]},
+        {"messages": [calling({f"{key:01024}": 0 for key in range(5000)})]},
     ],
-    ids=["entries", "one entry", "values", "variables", "NULs"],
+    ids=["entries", "one entry", "values", "variables", "NULs", "lengthened text", "long keys"],
 )
 def test_denser_bodies_are_refused(server, body):
     check(server, CHAT, body, ALLOWANCE, ["too_many_values"])

@@ -8,6 +8,7 @@
 #include "text/small_tokenizer.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/tokenizer.h"
+#include "text/tokenizer/word_splitter.h"
 #include "text/utf8.h"
 
 namespace sluice::text {
@@ -146,6 +147,14 @@ TEST(TokenizerFile, NamesWhatItRefuses) {
     const std::string file = replaced(small_tokenizer_json(), edit.from, edit.to);
     EXPECT_THAT([&] { return Tokenizer(file).size(); }, ThrowsMessage<Error>(HasSubstr(edit.message)));
   }
+}
+
+TEST(Normalization, ItsGrowthIsCountedAcrossPieces) {
+  std::string text(5000, 'a');
+  EXPECT_EQ(nfc_growth(text + "e\u0301"), 0);  // which gets shorter
+  for (int count = 0; count < 3000; ++count) text += "\u0958";
+  EXPECT_EQ(nfc_growth(text), 9000);
+  EXPECT_EQ(to_nfc(text).size(), text.size() + 9000);
 }
 
 TEST(Utf8Stream, HoldsBackOnlyAnUnfinishedCharacter) {
