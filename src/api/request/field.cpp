@@ -22,7 +22,7 @@ constexpr size_t kValuesPerReservation = 64;
 // Some text is longer in the prompt than in the body: what normalization lengthens, and an argument's key, which the
 // template writes twice. So many of those extra bytes cost no more than a value, and count as one.
 constexpr size_t kExtraBytesPerValue = 8;
-constexpr size_t kUsualKeyBytes = 32;
+constexpr size_t kShortKeyBytes = 8;
 
 uint64_t peak_bytes(uint64_t text_bytes, uint64_t values) {
   return kPeakBytesPerByte * text_bytes + std::min(kPeakBytesPerValue * values, kValueAllowance);
@@ -76,7 +76,7 @@ struct Field::Body {
     };
     size_t extra_bytes = 0;
     const auto on_text = [&](std::string_view string, bool is_key) {
-      extra_bytes += text::nfc_growth(string) + (is_key ? std::max(string.size(), kUsualKeyBytes) - kUsualKeyBytes : 0);
+      extra_bytes += text::nfc_growth(string) + (is_key ? std::max(string.size(), kShortKeyBytes) - kShortKeyBytes : 0);
       count_values(extra_bytes / kExtraBytesPerValue, "long keys, or text that normalization lengthens");
       extra_bytes %= kExtraBytesPerValue;
     };
