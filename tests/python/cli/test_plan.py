@@ -92,6 +92,7 @@ def test_the_published_configs(plan, real_dir, config, layout, gibibytes):
 
 
 H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 55 --host-bandwidth 167"
+SLOWER_H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 54 --host-bandwidth 121"
 H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 132"
 
 
@@ -100,6 +101,7 @@ H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 132"
     ("line", "decode", "prefill"),
     [
         (f"{H200} --prompt-tokens 32768", 99.4, 9447),
+        (f"{SLOWER_H200} --prompt-tokens 32768", 95.1, 9377),
         (f"{H100} --context-tokens 131072 --prompt-tokens 131072", 354, 37654),
         (H100, 403, 41847),
         (f"{H100} --vram 32.9G", 294, 16740),
@@ -114,8 +116,10 @@ def test_estimates_are_near_what_was_measured(plan, line, decode, prefill):
     assert estimate["prefill_tokens_per_second"] == (prefill and pytest.approx(prefill, rel=0.15))
 
 
-def test_a_turns_estimate_is_near_what_was_measured(plan):
-    assert plan(*H200.split(), "--json")["plans"]["bf16"]["estimate"]["turn_seconds"] == pytest.approx(0.488, rel=0.15)
+@pytest.mark.parametrize(("line", "seconds"), [(H200, 0.488), (SLOWER_H200, 0.553)])
+def test_a_turns_estimate_is_near_what_was_measured(plan, line, seconds):
+    estimate = plan(*line.split(), "--json")["plans"]["bf16"]["estimate"]
+    assert estimate["turn_seconds"] == pytest.approx(seconds, rel=0.15)
 
 
 def test_a_spark_has_one_memory(plan):
