@@ -72,7 +72,6 @@ struct Field::Body {
       if (field == "chat_template_kwargs" && ++variables > kMaxEntryValues)
         refuse_dense("one field", kMaxEntryValues, "JSON values", field);
       if (place.list_entries > kMaxListEntries) refuse_dense("a list", kMaxListEntries, "entries", field);
-      if (values % kValuesPerReservation == 0) reserve_peak();
     };
     size_t extra_bytes = 0;
     const auto on_text = [&](std::string_view string, bool is_key) {
@@ -88,6 +87,7 @@ struct Field::Body {
   void count_values(size_t count, std::string_view field) {
     values += count;
     if (values > kMaxRequestValues) refuse_dense("the request", kMaxRequestValues, "JSON values", field);
+    if (values % kValuesPerReservation < count) reserve_peak();  // the count has passed a multiple
   }
 
   void reserve_peak() const {

@@ -75,6 +75,15 @@ TEST_F(Requests, ValuesReserveAKilobyteEachUpToTheAllowance) {
   EXPECT_EQ(reserved(kMaxListEntries), 64 * kMiB);
 }
 
+// Each long key counts as a value too, so the count is odd after every member.
+TEST_F(Requests, ValuesAreReservedWhileTheyAreParsedWhateverCountsAsOne) {
+  std::string body = R"({"a": 0, )";
+  for (int key = 0; key < 1000; ++key) body += fmt::format(R"("{:016}": 0, )", key);
+  uint64_t most = 0;
+  EXPECT_THROW(Field::parse_body(body, [&most](uint64_t bytes) { most = bytes; }), ApiError);  // it has no end
+  EXPECT_EQ(most - 10 * body.size(), 1984 * 1024);
+}
+
 TEST_F(Requests, ABadTokenIdIsNamedWhereverItStands) {
   for (const auto& [prompt, complaint] :
        {std::pair("[1, 2.0, 999999]", "prompt[2] must be a token id"),
