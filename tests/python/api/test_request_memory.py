@@ -1,6 +1,5 @@
 """A request takes at most ten times its size in memory, and a fixed allowance more if it is dense with JSON values."""
 
-import gzip
 import json
 import random
 import string
@@ -9,6 +8,7 @@ import pytest
 
 from media_client import image_part, plain_png
 from server_memory import MIB, growth, send
+from text_probe import unpack_real_tokenizer
 
 pytestmark = pytest.mark.uninstrumented
 
@@ -28,8 +28,7 @@ def server(request, serve, synth, tmp_path_factory):
     folder = request.config.rootpath / "models/pocket"
     if request.param != "pocket":
         real = request.getfixturevalue("real_dir")
-        tokenizer = tmp_path_factory.mktemp("real") / "tokenizer.json"
-        tokenizer.write_bytes(gzip.decompress((real / "tokenizer.json.gz").read_bytes()))
+        tokenizer = unpack_real_tokenizer(real, tmp_path_factory.mktemp("real") / "tokenizer.json")
         files = ["--tokenizer", tokenizer, "--chat-template", real / request.param / "chat_template.jinja"]
         folder = synth("--layers", 1, "--hidden", 128, "--kv-heads", 1, *files)
     with serve(folder, "--device", "cpu", "--max-model-len", 1024, "--request-memory", "2G") as running:

@@ -2,19 +2,17 @@
 
 import json
 import os
-import re
 import resource
 import shutil
 import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from conftest import ServerExitedError
 from short_memory import TOO_FEW_MIB, needed_mib
-from watching import wait_until
+from watching import status_field, wait_until
 
 PAGE = 128
 SMALL = ["--max-model-len", 2560, "--max-num-seqs", 4]
@@ -226,7 +224,7 @@ def test_the_log_says_where_a_prompt_diverged(server):
 
 
 def peak_mib(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
+    return status_field(server, "VmHWM") / 1024
 
 
 def test_pitfall_15_a_prompt_that_fills_the_window_stays_within_the_plan(serve, light_model, device):

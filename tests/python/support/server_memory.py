@@ -1,10 +1,11 @@
 """Sends requests to a server, and measures what they do to its memory."""
 
 import json
-import re
 import urllib.error
 import urllib.request
 from pathlib import Path
+
+from watching import status_field
 
 MIB = 1 << 20
 
@@ -22,7 +23,7 @@ def send(server, path, body, key=None):
 
 
 def resident(server, field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) * 1024
+    return status_field(server, field) * 1024
 
 
 def growth(server, *requests):
