@@ -10,6 +10,7 @@
 #include "device/arena.h"
 #include "experts/directory.h"
 #include "experts/miss_split.h"
+#include "experts/staging_slots.h"
 #include "types/placement.h"
 
 namespace sluice::experts {
@@ -52,9 +53,10 @@ class ExpertCache {
   }
 
   const ExpertLayout layout;
-  mutable std::mutex mutex;  // guards the directory, the counters, the backlog and the fault
+  mutable std::mutex mutex;  // guards the directory, the staging slots, the counters, the backlog and the fault
   std::condition_variable changed;
   Directory directory;
+  StagingSlots staging;  // only a store that shares misses with a device has any
   ExpertCounters counters;
   MissBacklog backlog;  // counted from `clock`'s start
   const Stopwatch clock;

@@ -44,8 +44,7 @@ class PollingChannel final : public MissChannel {
 
   bool can_be_captured() const override { return true; }
 
-  void begin_step(int lanes) override {
-    may_promote_ = lanes >= kFewestPromotingLanes;
+  void begin_step() override {
     state_ = State::kInStep;
     state_.notify_one();
   }
@@ -54,7 +53,6 @@ class PollingChannel final : public MissChannel {
 
   void run_experts(const ops::MissReportArgs& layer) override {
     backend_.receive_plan(layer);
-    if (may_promote_) backend_.promote_miss(layer);
     run_whole_experts(backend_, layer);
     backend_.collect_picks(layer);
     if (layer.work.shape.decodes_in_integers()) run_down_projections(backend_, layer);
@@ -79,7 +77,7 @@ class PollingChannel final : public MissChannel {
     ops::MissSignals& signals;
     uint32_t planned = 0;  // the latest post
     bool waiting = false;  // for its turn
-    bool on_link = false;  // the device alone is computing its misses
+    bool on_link = false;  // the CPU has done its part of the misses, and the device may not have
   };
 
   // While the CPU computes one lane's misses, this thread still plans for the others, whose layers mostly have none.
@@ -101,6 +99,16 @@ class PollingChannel final : public MissChannel {
     }
   }
 
+  // Returns whether they have all come.
+  static bool receive_picks(const ops::HostMissBuffers& buffers, uint32_t post) {
+    for (int index = 0; index < buffers.signals->picks; ++index) {
+      const ops::PostedPick pick = std::atomic_ref(buffers.posted_picks[index]);
+      if (pick.post != post) return false;
+      buffers.picks[index] = pick.expert;
+    }
+    return true;
+  }
+
   // Returns whether there were any.
   bool plan_posts() {
     bool any = false;
@@ -110,11 +118,11 @@ class PollingChannel final : public MissChannel {
         lane.on_link = false;
         lane.handler.stop_serving();
       }
-      if (lane.waiting || post == lane.planned) continue;
+      if (lane.waiting || post == lane.planned || !receive_picks(lane.handler.report(), post)) continue;
       any = true;
       lane.handler.plan(lane.signals.layer, lane.signals.rows);
       lane.waiting = lane.handler.needs_cpu() || lane.handler.promotes();
-      lane.on_link = !lane.handler.needs_cpu();
+      lane.on_link = false;
       std::atomic_ref(lane.signals.planned) = lane.planned = post;
       lane.waiting ? waiting_.push_back(&lane) : finish(lane);
     }
@@ -123,13 +131,13 @@ class PollingChannel final : public MissChannel {
 
   static void finish(Lane& lane) {
     lane.waiting = false;
+    lane.on_link = true;
     std::atomic_ref(lane.signals.finished) = lane.planned;
   }
 
   ops::Backend& backend_;
   std::vector<Lane> lanes_;
   std::deque<Lane*> waiting_;  // in the order of their posts, which is as good as the furthest behind first
-  bool may_promote_ = false;
   std::atomic<State> state_ = State::kIdle;
   std::thread thread_;
 };
@@ -155,19 +163,21 @@ class BlockingChannel final : public MissChannel {
     const ops::ExpertPlan plan = layer.host.plan;
     picks_sent_->wait();
     handler_.plan(layer.layer, work.rows);
-    device_.copy(static_cast<void*>(layer.device.plan.words), static_cast<const void*>(plan.words),
-                 sizeof(std::byte*) * ops::ExpertPlan::size(plan.experts));
+    device_.copy(static_cast<void*>(layer.device.plan.words), static_cast<const void*>(plan.words), plan.bytes());
     run_whole_experts(backend_, layer);
 
-    int fetched = 0;
+    bool shared = false;
     for (const Miss& miss : handler_.misses()) {
-      if (miss.way != MissWay::kShared) continue;
-      fetches_->copy(layer.device.staging_slots + fetched++ * work.shape.down.bytes(),
+      shared |= miss.way == MissWay::kShared;
+      if (miss.way != MissWay::kShared || miss.staged != nullptr) continue;
+      fetches_->copy(const_cast<std::byte*>(plan.down()[miss.expert]),
                      handler_.on_host(miss.expert) + work.shape.down_offset(), work.shape.down.bytes());
     }
-    if (fetched > 0) fetches_->signal(*fetched_);
+    if (shared) fetches_->signal(*fetched_);
 
     handler_.compute(layer.layer, work.rows, work.swiglu);
+    // The link's share was sized to end at about the same time.
+    if (handler_.needs_cpu()) handler_.stop_serving();
     if (handler_.misses().empty()) return;
     for (ptrdiff_t pick = 0; pick < ptrdiff_t{work.rows} * work.picks_per_row; ++pick) {
       const auto upload = [&](Bf16* to, const Bf16* from, int width) {
@@ -182,7 +192,7 @@ class BlockingChannel final : public MissChannel {
         upload(work.out, layer.host.out, work.shape.hidden_width());
       }
     }
-    if (fetched == 0) return;
+    if (!shared) return;
     device_.await(*fetched_);
     run_down_projections(backend_, layer);
   }

@@ -15,16 +15,12 @@
 
 namespace sluice::experts {
 
-// While one lane waits for its miss to be promoted, the CPU needs others' misses to go on with. With two lanes,
-// promoting misses loses an eighth of the whole model's speed.
-inline constexpr int kFewestPromotingLanes = 3;
-
 class MissChannel {
  public:
   virtual ~MissChannel() = default;
 
   virtual bool can_be_captured() const = 0;
-  virtual void begin_step(int /*lanes*/) {}
+  virtual void begin_step() {}
   // `layer.work` has no slots. The first call follows the router, and the second at least one more operation.
   virtual void send_picks(const ops::MissReportArgs& layer) = 0;
   virtual void run_experts(const ops::MissReportArgs& layer) = 0;

@@ -18,11 +18,10 @@ constexpr double kMostCorrection = 0.25;
 }  // namespace
 
 MissHandler::MissHandler(ExpertCache& cache, ops::HostBackend& cpu, const ops::HostMissBuffers& report,
-                         std::byte* staging_slots, const MissRates& rates)
+                         const MissRates& rates)
     : cache_(cache),
       cpu_(cpu),
       buffers_(report),
-      staging_slots_(staging_slots),
       rates_(rates),
       histogram_(cache.layout.experts),
       places_(cache.layout.experts),
@@ -48,7 +47,7 @@ void MissHandler::count_hits(const Lock& /*lock*/) {
 
 void MissHandler::plan(int layer, int rows) {
   const TraceRange range("plan misses");
-  std::fill_n(buffers_.plan.words, ops::ExpertPlan::size(buffers_.plan.experts), nullptr);
+  std::memset(buffers_.plan.words, 0, buffers_.plan.bytes());
   try {
     histogram_.count({buffers_.picks, static_cast<size_t>(rows) * cache_.layout.picks_per_row});
     place_experts(layer);
@@ -89,22 +88,27 @@ void MissHandler::place_experts(int layer) {
   counters.disk_seconds += cache_.bring_to_host(lock, held_on_host_);
   const ops::ExpertShape& shape = cache_.layout.layers[layer];
   choose_ways(lock, layer);
-  int staging_slot = 0;
+  ops::Fetch* next_fetch = buffers_.plan.fetched();
   for (const Miss& miss : misses_) {
-    const std::byte* place = cache_.host_slot(directory[cache_.layout.id(layer, miss.expert)].host);
+    const ExpertId id = cache_.layout.id(layer, miss.expert);
+    const std::byte* place = cache_.host_slot(directory[id].host);
     places_[miss.expert] = place;
     if (miss.way != MissWay::kCpu) place = cache_.host_memory().on_device(place);
     if (miss.way == MissWay::kPromoted) {
-      buffers_.plan.promoted()[0] = place;
-      buffers_.plan.promoted()[1] = buffers_.plan.whole()[miss.expert] = cache_.device_slot(promotion_->slot);
+      *buffers_.plan.promoted() = {place, cache_.device_slot(promotion_->slot)};
+      buffers_.plan.whole()[miss.expert] = buffers_.plan.promoted()->to;
       ++counters.over_link;
       ++counters.promoted_misses;
     } else if (miss.way == MissWay::kLink) {
       buffers_.plan.whole()[miss.expert] = place;
       ++counters.over_link;
+    } else if (miss.staged != nullptr) {
+      buffers_.plan.down()[miss.expert] = miss.staged;
+      ++counters.shared;
+      ++counters.staged;
     } else if (miss.way == MissWay::kShared) {
-      buffers_.plan.down()[miss.expert] = staging_slots_ + staging_slot * shape.down.bytes();
-      buffers_.plan.fetched()[staging_slot++] = place + shape.down_offset();
+      *next_fetch = {place + shape.down_offset(), cache_.staging.take(id)};
+      buffers_.plan.down()[miss.expert] = held_staging_.emplace_back(next_fetch++->to);
       ++counters.shared;
     } else {
       ++counters.on_cpu;
@@ -137,6 +141,11 @@ void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
         *std::ranges::max_element(misses_, {}, [&](const Miss& miss) { return cache_.directory.heat()[id_of(miss)]; });
     promotion_ = cache_.directory.promote_miss(id_of(hottest));
     if (promotion_) hottest.way = MissWay::kPromoted;
+  }
+  for (Miss& miss : misses_) {
+    if (miss.way == MissWay::kPromoted || std::ssize(held_staging_) == ops::kMostSharedMisses) continue;
+    miss.staged = cache_.staging.hold(id_of(miss));
+    if (miss.staged != nullptr) held_staging_.push_back(miss.staged);
   }
   MissRates rates = rates_;
   if (step_.link_is_busy) {
@@ -181,8 +190,6 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
     divided_correction_ = std::clamp(divided_correction_ + (link_ended ? kCorrectionStep : -kCorrectionStep),
                                      -kMostCorrection, kMostCorrection);
   }
-  // The link's share was sized to end at about the same time.
-  stop_serving();
 }
 
 void MissHandler::stop_serving(const Lock& lock) {
@@ -197,6 +204,8 @@ void MissHandler::release(const Lock& lock) {
   }
   for (const ExpertId id : held_on_device_) --cache_.directory[id].device_readers;
   for (const ExpertId id : held_on_host_) --cache_.directory[id].host_readers;
+  for (const std::byte* slot : held_staging_) cache_.staging.release(slot);
+  held_staging_.clear();
   held_on_device_.clear();
   held_on_host_.clear();
 }

@@ -16,8 +16,7 @@ namespace sluice::experts {
 // After a fault its plans are empty, so the step runs to its end, and end_step() reports the fault.
 class MissHandler {
  public:
-  MissHandler(ExpertCache& cache, ops::HostBackend& cpu, const ops::HostMissBuffers& report, std::byte* staging_slots,
-              const MissRates& rates);
+  MissHandler(ExpertCache& cache, ops::HostBackend& cpu, const ops::HostMissBuffers& report, const MissRates& rates);
 
   const ops::HostMissBuffers& report() const { return buffers_; }
 
@@ -41,7 +40,7 @@ class MissHandler {
   bool needs_cpu() const { return !misses_.empty() && misses_.back().way >= MissWay::kShared; }
   bool promotes() const { return !misses_.empty() && misses_.front().way == MissWay::kPromoted; }
   void compute(int layer, int rows, ops::Swiglu swiglu, const std::function<void()>& between_tasks = [] {});
-  // Says that the layer's misses have been computed. compute() says so itself.
+  // Says that the layer's misses need neither the CPU nor the link any longer.
   void stop_serving() { stop_serving(Lock(cache_.mutex)); }
   // Once the device has finished, counts the layers that needed no plan. Throws if the step's results cannot be
   // trusted.
@@ -60,7 +59,6 @@ class MissHandler {
   ExpertCache& cache_;
   ops::HostBackend& cpu_;
   ops::HostMissBuffers buffers_;
-  std::byte* staging_slots_;
   MissRates rates_;
   ExpertHistogram histogram_;
   std::vector<Miss> misses_;
@@ -72,6 +70,7 @@ class MissHandler {
   // The expert cache's mutex guards these.
   std::vector<ExpertId> held_on_device_;
   std::vector<ExpertId> held_on_host_;
+  std::vector<const std::byte*> held_staging_;
   bool serving_ = false;
   std::optional<Move> promotion_;
   Step step_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <utility>
 
 namespace sluice::experts {
 namespace {
@@ -19,16 +20,8 @@ double link_seconds(const Miss& miss, size_t bytes, const MissRates& rates) {
   return ceil_div(miss.rows, ops::kRowsPerExpertRead) * seconds(bytes, rates.link);
 }
 
-}  // namespace
-
-MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
-                         MissBacklog backlog) {
-  backlog.link = std::max(backlog.link, backlog.cpu);
-  if (const auto promoted = std::ranges::find(misses, MissWay::kPromoted, &Miss::way); promoted != misses.end()) {
-    std::swap(*promoted, misses.front());
-    misses = misses.subspan(1);
-    backlog.link += seconds(shape.bytes(), rates.fetch);
-  }
+MissBacklog choose_ways(std::span<Miss> misses, int most_shared, const ops::ExpertShape& shape, const MissRates& rates,
+                        MissBacklog backlog) {
   // Only the integers are an arithmetic that the CPU and the GPU share.
   if (!shape.decodes_in_integers()) {
     for (Miss& miss : misses) miss.way = MissWay::kLink;
@@ -46,7 +39,7 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
   int best_shared = 0;
   for (int linked = 0; linked <= count; ++linked) {
     double cpu_saved = 0;
-    for (int shared = 0; shared <= std::min(ops::kStagingSlots, count - linked); ++shared) {
+    for (int shared = 0; shared <= std::min(most_shared, count - linked); ++shared) {
       if (shared > 0) cpu_saved += cpu_seconds(misses[linked + shared - 1], shape.down.bytes(), rates);
       const MissBacklog ends{cpu_time - cpu_saved, link_time + shared * seconds(shape.down.bytes(), rates.fetch)};
       const double time = std::max(ends.cpu, linked + shared > 0 ? ends.link : 0);
@@ -65,6 +58,28 @@ MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, 
                         : index < best_linked + best_shared ? MissWay::kShared
                                                             : MissWay::kCpu;
   }
+  return backlog;
+}
+
+}  // namespace
+
+MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
+                         MissBacklog backlog) {
+  backlog.link = std::max(backlog.link, backlog.cpu);
+  int most_shared = ops::kMostSharedMisses;
+  const std::span<Miss> undecided =
+      std::ranges::partition(misses, [](const Miss& miss) { return miss.way == MissWay::kPromoted || miss.staged; });
+  for (Miss& miss : misses.first(misses.size() - undecided.size())) {
+    if (miss.way == MissWay::kPromoted) {
+      backlog.link += seconds(shape.bytes(), rates.fetch);
+    } else {
+      miss.way = MissWay::kShared;
+      backlog.cpu += cpu_seconds(miss, shape.gate_up.bytes(), rates);
+      --most_shared;
+    }
+  }
+  backlog = choose_ways(undecided, most_shared, shape, rates, backlog);
+  std::ranges::sort(misses, {}, [](const Miss& miss) { return std::pair(miss.way, -miss.rows); });
   return backlog;
 }
 

@@ -22,6 +22,7 @@ struct Miss {
   int expert = 0;
   int rows = 0;
   MissWay way = MissWay::kCpu;
+  const std::byte* staged = nullptr;  // its down matrix, if the device has that already
 };
 
 // When the CPU and the link should have finished the work that all the lanes have given them, in seconds.
@@ -30,9 +31,9 @@ struct MissBacklog {
   double link = 0;
 };
 
-// Chooses the ways that let a layer's misses end soonest, and sorts them by way. At most kStagingSlots are shared. One
-// may be kPromoted already, and stays so. Returns `backlog` with their work added; the link's begins no sooner than
-// the CPU's. Leaving every miss to the CPU makes decode a tenth slower.
+// Chooses the ways that let a layer's misses end soonest, and sorts them by way. At most kMostSharedMisses are
+// shared, which include all the staged ones. One may be kPromoted already, and stays so. Returns `backlog` with their
+// work added; the link's begins no sooner than the CPU's. Leaving every miss to the CPU makes decode a tenth slower.
 MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
                          MissBacklog backlog = {});
 

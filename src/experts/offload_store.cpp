@@ -23,6 +23,9 @@ constexpr size_t kCalibrationExperts = 32;  // a gigabyte of the release's, whic
 constexpr MissRates kCpuAlone{.cpu = 1e9, .cpu_more_rows = 1e9, .prefill = 1e9, .prefill_more_rows = 1e9};
 // Each lane reads the dense weights. A step gets another once misses take this much of its time.
 constexpr std::array<double, device::kMostLanes - 1> kMissFractionsForLanes{0.4, 0.55, 0.6};
+// While one lane waits for its miss to be promoted, the CPU needs others' misses to go on with. With two lanes,
+// promoting misses loses an eighth of the whole model's speed.
+constexpr int kFewestPromotingLanes = 3;
 constexpr double kRememberedSteps = 16;
 
 ops::ExpertPlan lay_out_plan(const ExpertLayout& layout, BumpAllocator& allocator) {
@@ -30,20 +33,16 @@ ops::ExpertPlan lay_out_plan(const ExpertLayout& layout, BumpAllocator& allocato
 }
 
 ops::DeviceMissBuffers lay_out_device_buffers(const ExpertLayout& layout, size_t rows, BumpAllocator& allocator) {
-  const auto down_bytes = [](const ops::ExpertShape& shape) {
-    return shape.decodes_in_integers() ? shape.down.bytes() : 0;
-  };
   return {.state = allocator.take<ops::MissState>(1),
           .plan = lay_out_plan(layout, allocator),
-          .inner = allocator.take<Bf16>(rows * layout.picks_per_row * layout.first_shape().inner_width()),
-          .staging_slots = allocator.take<std::byte>(ops::kStagingSlots *
-                                                     down_bytes(std::ranges::max(layout.layers, {}, down_bytes)))};
+          .inner = allocator.take<Bf16>(rows * layout.picks_per_row * layout.first_shape().inner_width())};
 }
 
 ops::HostMissBuffers lay_out_host_buffers(const ExpertLayout& layout, size_t rows, BumpAllocator& allocator) {
   const ops::ExpertShape& shape = layout.first_shape();
   const size_t picks = rows * layout.picks_per_row;
   return {.signals = allocator.take<ops::MissSignals>(1),
+          .posted_picks = allocator.take<ops::PostedPick>(picks),
           .picks = allocator.take<int32_t>(picks),
           .input = allocator.take<Bf16>(rows * shape.hidden_width()),
           .plan = lay_out_plan(layout, allocator),
@@ -96,7 +95,9 @@ class OffloadStore final : public ExpertStore {
         cpu_(ops::open_cpu_backend(options.threads, kMissSpin)),
         prefill_picks_(device_.allocate_staging(sizeof(int32_t) * rows.prefill * layout_.picks_per_row)),
         prefill_slots_(device_, layout_.slots_per_layer()),
-        histogram_(layout_.experts) {
+        histogram_(layout_.experts),
+        staging_memory_(device_, StagingSlots::device_bytes(layout_)) {
+    cache_.staging = {layout_, staging_memory_.data()};
     for (int lane = 0; lane < device::kMostLanes; ++lane)
       lanes_.emplace_back(device_, layout_, lane_rows(lane, rows.decode));
   }
@@ -106,8 +107,7 @@ class OffloadStore final : public ExpertStore {
   void start() override {
     const bool cpu_can_prefill = prepare_cpu();
     const MissRates rates = pin() ? choose_rates() : kCpuAlone;
-    for (const LaneBuffers& lane : lanes_)
-      handlers_.emplace_back(cache_, *cpu_, lane.host, lane.device.staging_slots, rates);
+    for (const LaneBuffers& lane : lanes_) handlers_.emplace_back(cache_, *cpu_, lane.host, rates);
     channel_ =
         may_poll() ? open_polling_channel(backend_, handlers_) : open_blocking_channel(backend_, handlers_.front());
     if (channel_->can_be_captured()) slot_table_.emplace(device_, cache_);
@@ -149,7 +149,7 @@ class OffloadStore final : public ExpertStore {
                                  .divides = lanes < kFewestPromotingLanes && !in_prefill_ && can_be_captured()};
     for (MissHandler& handler : handlers_) handler.begin_step(step);
     if (slot_table_) slot_table_->begin_step(in_prefill_, lanes);
-    channel_->begin_step(lanes);
+    channel_->begin_step();
     step_watch_ = {};
     const Lock lock(cache_.mutex);
     cache_.counters.extra_lanes += lanes - 1;
@@ -358,6 +358,7 @@ class OffloadStore final : public ExpertStore {
   bool in_prefill_ = false;
   bool cpu_shares_ = false;  // the prefill batch, which otherwise keeps the link busy with its next layer's copies
 
+  device::DeviceArray<std::byte> staging_memory_;
   std::optional<SlotTable> slot_table_;
   std::deque<LaneBuffers> lanes_;
   std::deque<MissHandler> handlers_;
@@ -376,8 +377,8 @@ class OffloadStore final : public ExpertStore {
 }  // namespace
 
 uint64_t offload_scratch_bytes(const ExpertLayout& layout, int decode_rows) {
-  uint64_t bytes =
-      CpuPrefill::device_bytes(layout, ExpertPrefetcher::most_short_rows(layout)) + SlotTable::device_bytes(layout);
+  uint64_t bytes = CpuPrefill::device_bytes(layout, ExpertPrefetcher::most_short_rows(layout)) +
+                   SlotTable::device_bytes(layout) + StagingSlots::device_bytes(layout);
   for (int lane = 0; lane < device::kMostLanes; ++lane)
     bytes += bytes_of(lay_out_device_buffers, layout, lane_rows(lane, decode_rows));
   return bytes;

@@ -6,13 +6,10 @@
 
 #include "base/progress.h"
 #include "base/trace.h"
-#include "base/units.h"
 
 namespace sluice::experts {
 namespace {
 
-// Two are under way at a time. That is about 40 microseconds of PCIe 5, and the most that a miss waits for a promotion.
-constexpr uint64_t kPieceBytes = kMiB;
 // A promotion pauses while misses are served, which gains a tenth on a 40 GB/s link. But with many streams there is
 // always a miss, and promotions must still be made.
 constexpr double kLongestPauseSeconds = 1e-3;
@@ -183,9 +180,8 @@ void ExpertPrefetcher::run() {
         make_loan(*loan_);
       } else if (prefill_rows_ > 0 || settled_ || !ahead_.empty()) {
         cache_.changed.wait(lock);
-      } else if (!rebalance(lock)) {
-        settled_ = true;
-        cache_.changed.notify_all();
+      } else {
+        rebalance(lock);
       }
     }
   } catch (const std::exception& error) {
@@ -313,48 +309,57 @@ void ExpertPrefetcher::land_oldest(Lock& lock) {
   cache_.changed.notify_all();
 }
 
-// A promotion and a write-back use the link's two directions at once.
-bool ExpertPrefetcher::rebalance(Lock& lock) {
-  std::vector<Move> moves;
-  if (const auto move = cache_.directory.promote()) moves.push_back(*move);
-  if (const auto move = cache_.directory.write_back()) moves.push_back(*move);
-  if (moves.empty()) return false;
-  copy_in_pieces(moves, lock);
-  for (const Move& move : moves) {
-    cache_.directory.finish(move);
-    ++(move.to_device() ? cache_.counters.promotions : cache_.counters.write_backs);
+// Promotions and write-backs use the link's two directions at once. It returns when there are no more, or when other
+// work has come and those under way have ended.
+void ExpertPrefetcher::rebalance(Lock& lock) {
+  const TraceRange range("promote experts");
+  PieceCopier up(up_);
+  PieceCopier down(down_);
+  std::optional<PieceCopier::Copy> uploaded;
+  std::optional<PieceCopier::Copy> written_back;
+  while (true) {
+    if (uploaded) finish_copy(*uploaded);
+    if (written_back) finish_copy(*written_back);
+    const bool may_begin = !stopping_ && !loan_ && prefill_rows_ == 0;
+    if (may_begin && up.wants_copy()) begin_copy(up, cache_.directory.promote());
+    if (may_begin && down.wants_copy()) begin_copy(down, cache_.directory.write_back());
+    if (up.is_idle() && down.is_idle()) {
+      settled_ = may_begin;
+      return cache_.changed.notify_all();
+    }
+    // Steps wait for the lock, so it is taken again only when a copy has been sent or has arrived.
+    const auto wants = [&] { return std::pair(up.wants_copy(), down.wants_copy()); };
+    const auto wanted = wants();
+    lock.unlock();
+    do {
+      for (const Stopwatch watch; !up.is_urgent() && cache_.serving_misses && watch.seconds() < kLongestPauseSeconds;) {
+        std::this_thread::yield();
+      }
+      up.send_piece();
+      down.send_piece();
+      uploaded = up.await_piece();
+      written_back = down.await_piece();
+    } while (!uploaded && !written_back && wants() == wanted);
+    lock.lock();
   }
-  cache_.changed.notify_all();
-  return true;
 }
 
-void ExpertPrefetcher::copy_in_pieces(std::span<const Move> moves, Lock& lock) {
-  const TraceRange range("promote expert");
-  std::array<std::pair<const std::byte*, std::byte*>, 2> ends;
-  std::ranges::transform(moves, ends.begin(), [&](const Move& move) { return ends_of(move); });
-  const auto await_side = [this](size_t side) {
-    up_[side]->synchronize();
-    down_[side]->synchronize();
-  };
-  lock.unlock();
-  for (uint64_t piece = 0, started = 1; started > 0; ++piece) {
-    const uint64_t offset = piece * kPieceBytes;
-    const size_t side = piece % up_.size();
-    await_side(side);
-    for (const Stopwatch watch; !moves[0].urgent && cache_.serving_misses && watch.seconds() < kLongestPauseSeconds;) {
-      std::this_thread::yield();
-    }
-    started = 0;
-    for (size_t index = 0; index < moves.size(); ++index) {
-      const uint64_t bytes = cache_.bytes_of(moves[index].expert);
-      if (offset >= bytes) continue;
-      (moves[index].to_device() ? up_ : down_)[side]->copy(ends[index].second + offset, ends[index].first + offset,
-                                                           std::min(kPieceBytes, bytes - offset));
-      ++started;
-    }
+void ExpertPrefetcher::begin_copy(PieceCopier& copier, const std::optional<Move>& move) {
+  if (!move) return;
+  const auto [from, to] = ends_of(*move);
+  const ops::ExpertShape& shape = cache_.layout.layers[cache_.layout.layer_of(move->expert)];
+  const std::byte* staged = move->to_device() ? cache_.staging.hold(move->expert) : nullptr;
+  copier.begin({*move, from, to, shape.bytes(), {staged, staged != nullptr ? shape.down.bytes() : 0}});
+}
+
+void ExpertPrefetcher::finish_copy(const PieceCopier::Copy& copy) {
+  cache_.directory.finish(copy.move);
+  ++(copy.move.to_device() ? cache_.counters.promotions : cache_.counters.write_backs);
+  if (!copy.staged.empty()) {
+    cache_.staging.release(copy.staged.data());
+    ++cache_.counters.staged_promotions;
   }
-  for (size_t side = 0; side < up_.size(); ++side) await_side(side);
-  lock.lock();
+  cache_.changed.notify_all();
 }
 
 // The engine's thread is waiting and no step is running, so the lock may as well be kept.

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <array>
 #include <deque>
 #include <thread>
 
 #include "base/task_queue.h"
 #include "experts/expert_cache.h"
+#include "experts/piece_copier.h"
 
 namespace sluice::experts {
 
@@ -58,8 +58,6 @@ class ExpertPrefetcher {
   void lend(memory::LentSlots lent);
 
  private:
-  // While one queue's copy runs the next waits on the other, so the link stays busy while this thread wakes.
-  using CopyQueues = std::array<std::unique_ptr<device::Queue>, 2>;
   struct Flight {
     Move move;
     device::Queue* queue;
@@ -78,9 +76,10 @@ class ExpertPrefetcher {
   device::Queue* free_queue(const CopyQueues& queues) const;
   void start_flight(Lock& lock, const Move& move, device::Queue& queue);
   void land_oldest(Lock& lock);
-  bool rebalance(Lock& lock);
+  void rebalance(Lock& lock);
+  void begin_copy(PieceCopier& copier, const std::optional<Move>& move);
+  void finish_copy(const PieceCopier::Copy& copy);
   void make_loan(memory::LentSlots lent);
-  void copy_in_pieces(std::span<const Move> moves, Lock& lock);
   void guess(int layer);
   void release(const Lock& lock, ptrdiff_t count);
   // The move's source, which needs the lock, and its destination.

@@ -85,7 +85,6 @@ class Backend {
   virtual AdapterOps& adapter_ops() { lacks("adapters"); }
   virtual void post_picks(const MissReportArgs& /*args*/) { lacks("host polling"); }
   virtual void receive_plan(const MissReportArgs& /*args*/) { lacks("host polling"); }
-  virtual void promote_miss(const MissReportArgs& /*args*/) { lacks("host polling"); }
   virtual void collect_picks(const MissReportArgs& /*args*/) { lacks("host polling"); }
 
   // For measuring the machine: bandwidth, of the device's or pinned memory, and then FLOPs, whose count is returned.

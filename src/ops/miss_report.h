@@ -9,18 +9,18 @@
 //   device                                          host
 //   post_picks     sends the picks and their rows
 //   (other work, more than the overlapped matmul)   writes a plan, and sets `planned`
-//   receive_plan   waits for the plan
-//   promote_miss   fetches an expert to a slot      sets `started`
+//   receive_plan   waits for the plan, and then     sets `started`
+//                  fetches a promoted miss
 //   expert_mlp     kWhole, on plan.whole()          computes its picks, and sets `finished`
 //   collect_picks  fetches down matrices once it has started, then waits for its results and copies them
 //   expert_mlp     kDown, on plan.down()
 //
 // A picked expert is computed in one of three ways. With a `whole` address, all by the device. With a `down` address,
-// its gated matmul by the host while the device fetches its down matrix to a staging slot. With neither, all by the
-// host. Where that would leave the link idle, one expert with a `down` address is also divided(): the device computes
-// the first strips of its gated matmul from host memory, beside its own experts.
+// its gated matmul by the host while the device fetches its down matrix to a staging slot, unless it is there. With
+// neither, all by the host. Where that would leave the link idle, one expert with a `down` address is also divided():
+// the device computes the first strips of its gated matmul from host memory, beside its own experts.
 //
-// promote_miss is only for steps whose misses keep host memory busy. A miss that is hot enough to be promoted then
+// Only steps whose misses keep host memory busy promote them. A miss that is hot enough then
 // crosses the link once, to its slot, where it is also computed.
 //
 // The host serves one lane at a time. A fetch that did not wait for its lane's turn would slow the one being served.
@@ -34,29 +34,44 @@
 
 namespace sluice::ops {
 
-inline constexpr int kStagingSlots = 4;
+inline constexpr int kMostSharedMisses = 4;  // in one plan
+
+// From pinned memory to the device's, or nothing if `from` is null.
+struct Fetch {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+};
 
 // A view of one array of addresses.
 struct ExpertPlan {
   const std::byte** words = nullptr;
   int experts = 0;
 
-  static constexpr int size(int experts) { return 2 * experts + kStagingSlots + 4; }
+  static constexpr int size(int experts) { return 2 * (experts + kMostSharedMisses + 2); }
+  constexpr size_t bytes() const { return sizeof(*words) * size(experts); }
   constexpr const std::byte** whole() const { return words; }
   constexpr const std::byte** down() const { return words + experts; }
-  // The down matrix in pinned memory to fetch to each staging slot, or null.
-  constexpr const std::byte** fetched() const { return down() + experts; }
-  // The expert in pinned memory that promote_miss fetches, or null, and then its slot.
-  constexpr const std::byte** promoted() const { return fetched() + kStagingSlots; }
-  SLUICE_HOST_DEVICE DividedExpert* divided() const { return reinterpret_cast<DividedExpert*>(promoted() + 2); }
+  // Up to kMostSharedMisses down matrices, each to a staging slot.
+  SLUICE_HOST_DEVICE Fetch* fetched() const { return reinterpret_cast<Fetch*>(down() + experts); }
+  // A whole expert, to its slot.
+  SLUICE_HOST_DEVICE Fetch* promoted() const { return fetched() + kMostSharedMisses; }
+  SLUICE_HOST_DEVICE DividedExpert* divided() const { return reinterpret_cast<DividedExpert*>(promoted() + 1); }
 };
-static_assert(sizeof(DividedExpert) == 2 * sizeof(std::byte*));
+static_assert(sizeof(Fetch) == 2 * sizeof(std::byte*) && sizeof(DividedExpert) == 2 * sizeof(std::byte*));
+
+// A pick says which post it is of, since it may reach the host after `posted` does. To keep the two in order would
+// take the device a round trip over the link, while the misses wait.
+struct alignas(8) PostedPick {
+  int32_t expert = 0;
+  uint32_t post = 0;
+};
 
 // Posts are numbered from 1. The host answers one by setting a counter to its number.
 struct MissSignals {
   alignas(128) uint32_t posted = 0;
   int32_t layer = 0;
   int32_t rows = 0;
+  int32_t picks = 0;
   Swiglu swiglu;
   bool adapted = false;  // HostMissBuffers::update is this post's, and the device wants every `inner` of the host's
   uint32_t timed_out = 0;
@@ -69,8 +84,9 @@ struct MissSignals {
 // In staging memory.
 struct HostMissBuffers {
   MissSignals* signals = nullptr;
-  int32_t* picks = nullptr;  // [rows][picks_per_row]
-  Bf16* input = nullptr;     // [rows][hidden width]
+  PostedPick* posted_picks = nullptr;  // [rows][picks_per_row]
+  int32_t* picks = nullptr;            // the same, once the host has them all
+  Bf16* input = nullptr;               // [rows][hidden width]
   ExpertPlan plan;
   Bf16* inner = nullptr;   // [rows][picks_per_row][inner width]
   Bf16* out = nullptr;     // [rows][picks_per_row][hidden width]
@@ -93,7 +109,6 @@ struct DeviceMissBuffers {
   MissState* state = nullptr;
   ExpertPlan plan;
   Bf16* inner = nullptr;
-  std::byte* staging_slots = nullptr;  // kStagingSlots down matrices, end to end
 };
 
 struct MissReportArgs {

@@ -46,6 +46,7 @@ struct ExpertCounters {
   int64_t shared = 0;     // in part by the CPU, and in part by the GPU
   int64_t over_link = 0;  // by the GPU, which read them from host memory
   int64_t divided = 0;    // shared ones of whose gate and up the GPU took some strips too
+  int64_t staged = 0;     // shared ones whose down matrix the GPU still had from an earlier miss
 
   int64_t extra_lanes = 0;          // that steps have had beyond their first
   int64_t layers_without_host = 0;  // of steps, whose experts the device found by itself
@@ -55,7 +56,8 @@ struct ExpertCounters {
   int64_t prefill_on_cpu = 0;
 
   int64_t promotions = 0;
-  int64_t promoted_misses = 0;  // those of them that a step made, as it fetched a miss
+  int64_t promoted_misses = 0;    // those of them that a step made, as it fetched a miss
+  int64_t staged_promotions = 0;  // those that found their down matrix on the GPU, from a miss
   int64_t write_backs = 0;
   int64_t displaced = 0;  // by KV pages, or by prefill scratch
   int64_t disk_reads = 0;
@@ -71,12 +73,14 @@ struct ExpertCounters {
             shared - earlier.shared,
             over_link - earlier.over_link,
             divided - earlier.divided,
+            staged - earlier.staged,
             extra_lanes - earlier.extra_lanes,
             layers_without_host - earlier.layers_without_host,
             prefill_copies - earlier.prefill_copies,
             prefill_on_cpu - earlier.prefill_on_cpu,
             promotions - earlier.promotions,
             promoted_misses - earlier.promoted_misses,
+            staged_promotions - earlier.staged_promotions,
             write_backs - earlier.write_backs,
             displaced - earlier.displaced,
             disk_reads - earlier.disk_reads,

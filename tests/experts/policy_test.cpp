@@ -12,6 +12,7 @@
 #include "experts/directory.h"
 #include "experts/forecaster.h"
 #include "experts/miss_split.h"
+#include "experts/staging_slots.h"
 #include "support/labels.h"
 
 namespace sluice::experts {
@@ -315,7 +316,41 @@ TEST(MissSplit, FollowsTheRates) {
 
   const std::vector<MissWay> many = ways(std::vector(30, 1), kServer);
   EXPECT_NEAR(std::ranges::count(many, kLink), 10, 1);
-  EXPECT_LE(std::ranges::count(many, kShared), ops::kStagingSlots);
+  EXPECT_LE(std::ranges::count(many, kShared), ops::kMostSharedMisses);
+}
+
+TEST(MissSplit, AStagedMissIsSharedAndLeavesTheLinkToOthers) {
+  constexpr MissRates kEven{.cpu = 50e9, .cpu_more_rows = 300e9, .link = 50e9, .fetch = 50e9};
+  const std::byte matrix{};
+  std::vector<Miss> misses{{.expert = 0, .rows = 1, .staged = &matrix}, {.expert = 1, .rows = 1}};
+  const MissBacklog ends = split_misses(misses, kExpert, kEven);
+  EXPECT_EQ(misses[0].expert, 1);
+  EXPECT_EQ(misses[0].way, MissWay::kLink);
+  EXPECT_EQ(misses[1].way, MissWay::kShared);
+  EXPECT_DOUBLE_EQ(ends.cpu, kExpert.gate_up.bytes() / kEven.cpu);
+  EXPECT_DOUBLE_EQ(ends.link, kExpert.bytes() / kEven.link);
+}
+
+TEST(StagingSlots, KeepTheMatricesThatWereUsedLastAndThoseThatAreHeld) {
+  const ExpertLayout layout{{{{WeightFormat::kNvfp4, 128, 64}, {WeightFormat::kNvfp4, 64, 64}}}, 128, 4};
+  std::vector<std::byte> memory(StagingSlots::device_bytes(layout));
+  StagingSlots slots(layout, memory.data());
+  const std::byte* held = slots.take(0);
+  EXPECT_EQ(slots.hold(0), nullptr) << "it has yet to be filled";
+  const std::byte* used_again = slots.take(1);
+  slots.release(used_again);
+  for (ExpertId expert = 2; expert < layout.experts; ++expert) {
+    const std::byte* slot = slots.take(expert);
+    ASSERT_TRUE(slot != held && slot != used_again) << expert;
+    slots.release(slot);
+    ASSERT_EQ(slots.hold(1), used_again);
+    slots.release(used_again);
+  }
+  slots.release(held);
+  EXPECT_EQ(slots.hold(0), held);
+  const ExpertId oldest_kept = layout.experts - (StagingSlots::kCount - 2);
+  EXPECT_NE(slots.hold(oldest_kept), nullptr);
+  EXPECT_EQ(slots.hold(oldest_kept - 1), nullptr);
 }
 
 TEST(Lending, TheColdestExpertsGiveWayWhicheverSlotsAreLent) {

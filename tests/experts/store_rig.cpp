@@ -212,15 +212,9 @@ void FaultyBackend::expert_mlp(const ops::ExpertMlpArgs& args) {
   real_.expert_mlp(translated);
 }
 
-void FaultyBackend::promote_miss(const ops::MissReportArgs& args) {
-  if (maps_elsewhere) args.device.plan.promoted()[0] = on_host(args.device.plan.promoted()[0]);
-  real_.promote_miss(args);
-}
-
 void FaultyBackend::collect_picks(const ops::MissReportArgs& args) {
-  for (const std::byte*& matrix : std::span(args.device.plan.fetched(), maps_elsewhere ? ops::kStagingSlots : 0)) {
-    matrix = on_host(matrix);
-  }
+  for (ops::Fetch& matrix : std::span(args.device.plan.fetched(), ops::kMostSharedMisses))
+    matrix.from = on_host(matrix.from);
   real_.collect_picks(args);
 }
 

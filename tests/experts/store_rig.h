@@ -103,7 +103,6 @@ class FaultyBackend final : public ops::Backend, private device::Device {
     real_.post_picks(args);
   }
   void receive_plan(const ops::MissReportArgs& args) override { real_.receive_plan(args); }
-  void promote_miss(const ops::MissReportArgs& args) override;
   void collect_picks(const ops::MissReportArgs& args) override;
   void sample(const ops::SampleArgs& args) override { real_.sample(args); }
   void add_parts(const ops::AddPartsArgs& args) override { real_.add_parts(args); }

@@ -157,6 +157,13 @@ TEST_P(Store, ExclusiveTiersSwapAndNeverReadTheDisk) {
   EXPECT_EQ(done.extra_lanes > 0, backend().capabilities().host_polling);
 }
 
+TEST_P(Store, AMissesDownMatrixServesItsNextMissAndItsPromotion) {
+  offload(kFewestOnDevice, kBalanced);
+  const auto least = [this] { return std::min(store_->counters().staged, store_->counters().staged_promotions); };
+  for (int round = 0; round < 2000 && least() < 10 && !HasFatalFailure(); ++round) step(1 + round % 2);
+  EXPECT_GE(least(), 10);
+}
+
 TEST_P(Store, FewerSlotsThanALayerHasExperts) {
   offload({.device_slots = 7, .fewest_device_slots = 4, .host_slots = layout().count()}, kBalanced);
   EXPECT_EQ(exercise().disk_reads, 0);

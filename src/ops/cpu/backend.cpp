@@ -60,7 +60,6 @@ class CpuBackend final : public HostBackend {
   void expert_mlp(const ExpertMlpArgs& args) override { cpu::expert_mlp(workspace(), args); }
   void post_picks(const MissReportArgs& args) override { cpu::post_picks(args); }
   void receive_plan(const MissReportArgs& args) override { cpu::receive_plan(args); }
-  void promote_miss(const MissReportArgs& args) override { cpu::promote_miss(args); }
   void collect_picks(const MissReportArgs& args) override { cpu::collect_picks(args); }
   void sample(const SampleArgs& args) override { cpu::sample(workspace(), args); }
   void add_parts(const AddPartsArgs& args) override { cpu::add_parts(workspace(), args); }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <cstring>
 #include <span>
 #include <thread>
 
@@ -24,6 +25,10 @@ bool await_host(const MissReportArgs& args, uint32_t& counter) {
   return state.timed_out == 0;
 }
 
+void fetch(const MissReportArgs& args, const Fetch& ends, size_t bytes) {
+  if (ends.from != nullptr && await_host(args, args.host.signals->started)) std::copy_n(ends.from, bytes, ends.to);
+}
+
 }  // namespace
 
 void post_picks(const MissReportArgs& args) {
@@ -33,7 +38,7 @@ void post_picks(const MissReportArgs& args) {
       std::ranges::any_of(picks, [&](int32_t expert) { return expert < args.own_experts && !work.slots[expert]; });
   args.device.state->asked = missed ? 1 : 0;
   if (!missed) {
-    std::fill_n(args.device.plan.words, ExpertPlan::size(work.experts), nullptr);
+    std::memset(args.device.plan.words, 0, args.device.plan.bytes());
     std::copy_n(work.slots, work.experts, args.device.plan.whole());
     int32_t* hits = args.host.hits.row(args.layer);
     *hits = static_cast<int32_t>(picks.size());
@@ -41,39 +46,29 @@ void post_picks(const MissReportArgs& args) {
   }
   if (!missed || args.device.state->timed_out != 0) return;
   std::copy_n(work.input, work.rows * work.shape.hidden_width(), args.host.input);
-  std::ranges::copy(picks, args.host.picks);
   args.host.signals->layer = args.layer;
   args.host.signals->rows = work.rows;
+  args.host.signals->picks = static_cast<int32_t>(picks.size());
   args.host.signals->swiglu = work.swiglu;
   args.host.signals->adapted = work.is_adapted();
-  std::atomic_ref(args.host.signals->posted) = ++args.device.state->posts;
+  const uint32_t post = std::atomic_ref(args.host.signals->posted) = ++args.device.state->posts;
+  for (PostedPick* posted = args.host.posted_picks; const int32_t expert : picks)
+    std::atomic_ref(*posted++) = {expert, post};
 }
 
 void receive_plan(const MissReportArgs& args) {
+  const ExpertPlan plan = args.device.plan;
   if (args.device.state->asked == 0) return;
-  const int size = ExpertPlan::size(args.work.experts);
-  if (await_host(args, args.host.signals->planned)) {
-    std::copy_n(args.host.plan.words, size, args.device.plan.words);
-  } else {
-    std::fill_n(args.device.plan.words, size, nullptr);
-  }
-}
-
-void promote_miss(const MissReportArgs& args) {
-  const std::byte* const* ends = args.device.plan.promoted();
-  if (ends[0] == nullptr || !await_host(args, args.host.signals->started)) return;
-  std::copy_n(ends[0], args.work.shape.bytes(), const_cast<std::byte*>(ends[1]));
+  std::memset(plan.words, 0, plan.bytes());
+  if (await_host(args, args.host.signals->planned)) std::memcpy(plan.words, args.host.plan.words, plan.bytes());
+  fetch(args, *plan.promoted(), args.work.shape.bytes());
 }
 
 void collect_picks(const MissReportArgs& args) {
-  std::atomic_ref(args.host.signals->whole_done) = args.device.state->posts;
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
-  const size_t down_bytes = work.shape.down.bytes();
-  if (plan.fetched()[0] != nullptr && !await_host(args, args.host.signals->started)) return;
-  for (int staging_slot = 0; staging_slot < kStagingSlots && plan.fetched()[staging_slot] != nullptr; ++staging_slot) {
-    std::copy_n(plan.fetched()[staging_slot], down_bytes, args.device.staging_slots + staging_slot * down_bytes);
-  }
+  for (const Fetch& matrix : std::span(plan.fetched(), kMostSharedMisses)) fetch(args, matrix, work.shape.down.bytes());
+  std::atomic_ref(args.host.signals->whole_done) = args.device.state->posts;
   for (int pick = 0; pick < work.rows * work.picks_per_row; ++pick) {
     const auto copy_row = [pick](const Bf16* from, Bf16* to, int width, int first = 0) {
       std::copy_n(row_of(from, pick, width) + first, width - first, row_of(to, pick, width) + first);

@@ -80,7 +80,6 @@ void expert_mlp(const Workspace& work, const ExpertMlpArgs& args);
 void tensor_core_linear(const Workspace& work, const LinearArgs& args);
 void post_picks(const MissReportArgs& args);
 void receive_plan(const MissReportArgs& args);
-void promote_miss(const MissReportArgs& args);
 void collect_picks(const MissReportArgs& args);
 void sample(const Workspace& work, const SampleArgs& args);
 void add_parts(const Workspace& work, const AddPartsArgs& args);

@@ -115,7 +115,6 @@ class CudaBackend final : public Backend {
     cuda::receive_plan(context_, args);
     overlap_.end_at(queued());
   }
-  void promote_miss(const MissReportArgs& args) override { cuda::promote_miss(context_, args); }
   void collect_picks(const MissReportArgs& args) override {
     overlap_.begin_collect(args);
     cuda::collect_picks(context_, args);

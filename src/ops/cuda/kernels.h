@@ -124,7 +124,6 @@ void batched_expert_gemv(const Context& context, ExpertMlpArgs args);
 
 void post_picks(const Context& context, const MissReportArgs& args, bool input_settled);
 void receive_plan(const Context& context, const MissReportArgs& args);
-void promote_miss(const Context& context, const MissReportArgs& args);
 void collect_picks(const Context& context, const MissReportArgs& args);
 
 void read_memory(const Context& context, std::span<const std::byte> memory);

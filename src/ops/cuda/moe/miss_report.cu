@@ -8,24 +8,29 @@ namespace sluice::ops::cuda {
 namespace {
 
 constexpr int kPostThreads = 256;
-// These keep 256 KiB in flight, which fills the link. More would only queue before the other lanes' polls.
-constexpr int kCollectBlocks = 32;
-constexpr int kCollectThreads = 128;
+// A waiting block takes the place of one of another lane's matmul, whose 768 fill all but 24 of Hopper's 792. With any
+// more of them that matmul needs a second wave, which makes it take 60% longer.
+constexpr int kBlocksInLane = 8;
+constexpr int kBlocksAlone = 16;
+constexpr int kFetchThreads = 128;
+constexpr int kFetchBlocksPerSm = 6;  // as for that matmul
+// With this many loads a thread, eight blocks keep 256 KiB in flight, which fills the link.
+constexpr int kFetchDepth = 16;
 constexpr int kCopyDepth = 4;
-// So few registers fit beside a full wave of another lane's matmul, which would otherwise need a second wave.
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
-constexpr int kCollectBlocksPerSm = 16;
-#else
-constexpr int kCollectBlocksPerSm = 12;  // RTX cards hold 1,536 threads on an SM
-#endif
 constexpr int kValuesPerChunk = sizeof(uint4) / sizeof(Bf16);
 
 using Address = unsigned long long;
 
 __device__ __forceinline__ Address* addresses(const std::byte** words) { return reinterpret_cast<Address*>(words); }
 
+// These two may pass the thread's earlier writes, unless a fence lies between.
 __device__ __forceinline__ void send_to_host(uint32_t& counter, uint32_t value) {
-  asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(&counter), "r"(value) : "memory");
+  asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(&counter), "r"(value) : "memory");
+}
+
+__device__ __forceinline__ void send_to_host(PostedPick& place, PostedPick pick) {
+  const uint64_t word = uint64_t{pick.post} << 32 | static_cast<uint32_t>(pick.expert);
+  asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(&place), "l"(word) : "memory");
 }
 
 __device__ __forceinline__ uint32_t read_from_host(const uint32_t& counter) {
@@ -62,18 +67,18 @@ __device__ __forceinline__ void report_time_out(const MissReportArgs& args) {
 
 // By `threads` threads, of which this is number `thread`. Loads past the end must be left out, not clamped: PCIe
 // serializes reads of one address.
-template <typename Load>
+template <int kDepth = kCopyDepth, typename Load>
 __device__ __forceinline__ void copy_chunks(void* to, const void* from, int chunks, int thread, int threads,
                                             Load load) {
 #pragma unroll 1
-  for (int first = thread; first < chunks; first += kCopyDepth * threads) {
-    uint4 values[kCopyDepth];
+  for (int first = thread; first < chunks; first += kDepth * threads) {
+    uint4 values[kDepth];
 #pragma unroll
-    for (int i = 0; i < kCopyDepth; ++i) {
+    for (int i = 0; i < kDepth; ++i) {
       if (first + i * threads < chunks) values[i] = load(static_cast<const uint4*>(from) + first + i * threads);
     }
 #pragma unroll
-    for (int i = 0; i < kCopyDepth; ++i) {
+    for (int i = 0; i < kDepth; ++i) {
       if (first + i * threads < chunks) (static_cast<uint4*>(to) + first)[i * threads] = values[i];
     }
   }
@@ -91,11 +96,20 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args,
   const auto send_input = [&] {
     copy_chunks(args.host.input, work.input, work.rows * work.shape.hidden_width() / kValuesPerChunk, threadIdx.x,
                 kPostThreads, [](const uint4* from) { return __ldcg(from); });
+    if (threadIdx.x == 0) {
+      args.host.signals->layer = args.layer;
+      args.host.signals->rows = work.rows;
+      args.host.signals->picks = picks;
+      args.host.signals->swiglu = work.swiglu;
+      args.host.signals->adapted = work.is_adapted();
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) __threadfence_system();
   };
-  if (input_settled && !timed_out) send_input();
   for (int expert = threadIdx.x; expert < work.experts; expert += kPostThreads) {
     slots[expert] = __ldcg(reinterpret_cast<const Address*>(work.slots) + expert);
   }
+  if (input_settled && !timed_out) send_input();
   __syncthreads();
   pdl_wait_only();
 
@@ -105,7 +119,6 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args,
     const int expert = work.picks[pick];
     missed |= expert < args.own_experts && slots[expert] == 0;
     hits[1 + pick] = expert;
-    if (!timed_out) args.host.picks[pick] = expert;
   }
   missed = __syncthreads_or(missed) != 0;
   if (threadIdx.x == 0) args.device.state->asked = missed ? 1 : 0;
@@ -120,11 +133,10 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args,
   if (timed_out) return;
   if (!input_settled) send_input();
   __syncthreads();
+  for (int pick = threadIdx.x; pick < picks; pick += kPostThreads) {
+    send_to_host(args.host.posted_picks[pick], {work.picks[pick], post});
+  }
   if (threadIdx.x != 0) return;
-  args.host.signals->layer = args.layer;
-  args.host.signals->rows = work.rows;
-  args.host.signals->swiglu = work.swiglu;
-  args.host.signals->adapted = work.is_adapted();
   args.device.state->posts = post;
   send_to_host(args.host.signals->posted, post);
 }
@@ -149,77 +161,78 @@ __device__ __forceinline__ void await_turn(const MissReportArgs& args) {
   ask_from_first_block(args, args.device.state->started, [&] { await_host(args, args.host.signals->started); });
 }
 
-// All the blocks together.
+// All the blocks together fetch bytes [first, end). Returns whether there was anything to fetch.
 // Plain loads fill the link, so neither the copy engine nor bulk copies are quicker.
-__device__ __forceinline__ void fetch(Address to, Address from, size_t bytes) {
-  copy_chunks(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), static_cast<int>(bytes / sizeof(uint4)),
-              blockIdx.x * kCollectThreads + threadIdx.x, kCollectBlocks * kCollectThreads,
-              [](const uint4* chunk) { return load_streaming(chunk); });
+__device__ __forceinline__ bool fetch(const MissReportArgs& args, const Fetch* ends, bool awaits_turn, size_t first,
+                                      size_t end) {
+  const Address from = __ldcg(reinterpret_cast<const Address*>(&ends->from));
+  const Address to = __ldcg(reinterpret_cast<const Address*>(&ends->to));
+  if (from == 0) return false;
+  if (awaits_turn) await_turn(args);
+  // With a constant stride, the loads need no registers for their addresses.
+  constexpr int kBlockChunks = kFetchDepth * kFetchThreads;
+  const int chunks = static_cast<int>((end - first) / sizeof(uint4));
+#pragma unroll 1
+  for (int start = blockIdx.x * kBlockChunks; start < chunks; start += gridDim.x * kBlockChunks) {
+    copy_chunks<kFetchDepth>(reinterpret_cast<uint4*>(to + first) + start,
+                             reinterpret_cast<const uint4*>(from + first) + start, min(kBlockChunks, chunks - start),
+                             threadIdx.x, kFetchThreads, [](const uint4* chunk) { return load_streaming(chunk); });
+  }
+  return true;
 }
 
-// Fetches bytes [first, end) of each staging slot's down matrix.
-__device__ __forceinline__ void fetch_down_matrices(const MissReportArgs& args, size_t down_bytes, size_t first,
-                                                    size_t end) {
-  for (int staging_slot = 0; staging_slot < kStagingSlots; ++staging_slot) {
-    const Address from = __ldcg(addresses(args.device.plan.fetched()) + staging_slot);
-    if (from == 0) break;
-    if (staging_slot == 0) await_turn(args);
-    fetch(reinterpret_cast<Address>(args.device.staging_slots + staging_slot * down_bytes + first), from + first,
-          end - first);
+__device__ __forceinline__ void fetch_down_matrices(const MissReportArgs& args, size_t first, size_t end) {
+#pragma unroll 1
+  for (int index = 0; index < kMostSharedMisses; ++index) {
+    if (!fetch(args, args.device.plan.fetched() + index, index == 0, first, end)) break;
   }
 }
 
 // The post is at least two kernels old, and so are the last readers of the plan and the staging slots. So the plan is
 // received while the kernel before this one runs, and `early_bytes` of each matrix are fetched beside the next ones.
-__global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
-    receive_kernel(MissReportArgs args, size_t down_bytes, size_t early_bytes) {
+__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
+    receive_kernel(MissReportArgs args, size_t expert_bytes, size_t early_bytes) {
   if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
   ask_from_first_block(args, args.device.state->planned, [&] {
     const bool answered = await_host(args, args.host.signals->planned);
     copy_chunks(args.device.plan.words, args.host.plan.words, ExpertPlan::size(args.work.experts) / 2, threadIdx.x,
-                kCollectThreads, [&](const uint4* chunk) { return answered ? __ldcv(chunk) : uint4{}; });
+                kFetchThreads, [&](const uint4* chunk) { return answered ? __ldcv(chunk) : uint4{}; });
     if (!answered) report_time_out(args);
     __threadfence();
     __syncthreads();
   });
+  if (fetch(args, args.device.plan.promoted(), true, 0, expert_bytes)) {
+    __threadfence();  // the next kernels may read these weights before they wait
+    __syncthreads();
+  }
   pdl_release();
-  if (early_bytes > 0) fetch_down_matrices(args, down_bytes, 0, early_bytes);
+  if (early_bytes > 0) fetch_down_matrices(args, 0, early_bytes);
   pdl_wait_only();
-}
-
-__global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
-    promote_kernel(MissReportArgs args, size_t bytes) {
-  pdl_wait_only();
-  const Address* ends = addresses(args.device.plan.promoted());
-  const Address from = __ldcg(ends);
-  if (from == 0) return;
-  await_turn(args);
-  fetch(__ldcg(ends + 1), from, bytes);
-  __threadfence();  // the next kernel may read weights before it waits
 }
 
 __device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width, int first = 0) {
   const size_t start = row * width + first;
-  copy_chunks(to + start, from + start, (width - first) / kValuesPerChunk, threadIdx.x, kCollectThreads,
+  copy_chunks(to + start, from + start, (width - first) / kValuesPerChunk, threadIdx.x, kFetchThreads,
               [](const uint4* chunk) { return __ldcv(chunk); });
 }
 
-// Nothing reads the staging slots between the last layer's down matmul and this one's, and the plan is several kernels
+// Nothing else uses the plan's staging slots until this layer's down matmul, and the plan is several kernels
 // old. So the fetch starts while the device's own experts finish, although it writes.
-__global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
+__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
     collect_kernel(MissReportArgs args, size_t down_bytes, size_t early_bytes) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
   if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
-  fetch_down_matrices(args, down_bytes, early_bytes, down_bytes);
+  fetch_down_matrices(args, early_bytes, down_bytes);
   __threadfence();  // the down matmul may read these weights before it waits
   __syncthreads();
   pdl_wait_only();
   if (blockIdx.x == 0 && threadIdx.x == 0) __stwt(&args.host.signals->whole_done, __ldcg(&args.device.state->posts));
 
-  // The next kernel is held back while this one waits, or its blocks would keep the other lane's off the GPU.
+  // With other lanes, the next kernel is held back while this one waits, or its blocks would keep theirs off the GPU.
+  if (args.alone) pdl_release();
   bool answered = false;
-  for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += kCollectBlocks) {
+  for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += gridDim.x) {
     const int expert = __ldcg(work.picks + pick);
     if (expert >= args.own_experts || __ldcg(addresses(plan.whole()) + expert) != 0) continue;
     const bool shared = __ldcg(addresses(plan.down()) + expert) != 0;
@@ -240,6 +253,10 @@ __global__ void __launch_bounds__(kCollectThreads, kCollectBlocksPerSm)
 // blocks would keep theirs off the GPU.
 size_t early_bytes_of(const MissReportArgs& args) { return args.alone ? args.work.shape.down.bytes() / 2 : 0; }
 
+LaunchShape fetch_shape(const MissReportArgs& args) {
+  return {dim3(args.alone ? kBlocksAlone : kBlocksInLane), kFetchThreads};
+}
+
 }  // namespace
 
 void post_picks(const Context& context, const MissReportArgs& args, bool input_settled) {
@@ -247,17 +264,11 @@ void post_picks(const Context& context, const MissReportArgs& args, bool input_s
 }
 
 void receive_plan(const Context& context, const MissReportArgs& args) {
-  launch(context, receive_kernel, {dim3(args.alone ? kCollectBlocks : 1), kCollectThreads}, args,
-         args.work.shape.down.bytes(), early_bytes_of(args));
-}
-
-void promote_miss(const Context& context, const MissReportArgs& args) {
-  launch(context, promote_kernel, {kCollectBlocks, kCollectThreads}, args, args.work.shape.bytes());
+  launch(context, receive_kernel, fetch_shape(args), args, args.work.shape.bytes(), early_bytes_of(args));
 }
 
 void collect_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, collect_kernel, {kCollectBlocks, kCollectThreads}, args, args.work.shape.down.bytes(),
-         early_bytes_of(args));
+  launch(context, collect_kernel, fetch_shape(args), args, args.work.shape.down.bytes(), early_bytes_of(args));
 }
 
 }  // namespace sluice::ops::cuda

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "device/device.h"
+#include "experts/directory.h"
+
+namespace sluice::experts {
+
+// While one queue's copy runs the next waits on the other, so the link stays busy while the copying thread wakes.
+using CopyQueues = std::array<std::unique_ptr<device::Queue>, 2>;
+
+// Makes moves in one direction of the link, a piece at a time, so that its caller can make way for a step's misses.
+// The next move may begin before the last has arrived.
+class PieceCopier {
+ public:
+  struct Copy {
+    Move move;
+    const std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    uint64_t bytes = 0;
+    // The last bytes may come from within the device instead.
+    std::span<const std::byte> staged;
+  };
+
+  explicit PieceCopier(const CopyQueues& queues) : queues_(queues) {}
+
+  bool is_idle() const { return !sending_ && !arriving_[0] && !arriving_[1]; }
+  bool wants_copy() const { return !sending_; }
+  bool is_urgent() const { return sending_ && sending_->move.urgent; }
+  void begin(const Copy& copy);
+
+  // These two take turns. The first waits for the older of the pieces under way, and returns its copy if that is done.
+  std::optional<Copy> await_piece();
+  void send_piece();
+
+ private:
+  const CopyQueues& queues_;
+  size_t side_ = 0;  // the queue of the older piece, and of the next
+  std::optional<Copy> sending_;
+  uint64_t sent_ = 0;
+  std::array<std::optional<Copy>, 2> arriving_;  // by the queue of its last piece
+};
+
+}  // namespace sluice::experts

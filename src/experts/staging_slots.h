@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "device/device.h"
+#include "experts/expert_layout.h"
+#include "ops/miss_report.h"
+
+namespace sluice::experts {
+
+// The device's slots for the down matrices of shared misses. A missed expert is often missed again or promoted within a
+// step or two, so its matrix stays until the slot is the least recently used, and need not cross the link twice.
+//
+// It is plain data, like the Directory.
+class StagingSlots {
+ public:
+  // Enough for every lane's misses, and for the promotion that is under way and the one before it.
+  static constexpr int kCount = device::kMostLanes * ops::kMostSharedMisses + 2;
+
+  static uint64_t device_bytes(const ExpertLayout& layout);
+
+  StagingSlots() = default;
+  StagingSlots(const ExpertLayout& layout, std::byte* memory);
+
+  // Holds the slot that has the expert's down matrix, or returns null if none has.
+  const std::byte* hold(ExpertId expert);
+  // Holds a slot for the caller to fill with it. Others find it there once the caller has released the slot.
+  std::byte* take(ExpertId expert);
+  void release(const std::byte* memory);
+
+ private:
+  struct Slot {
+    std::byte* memory = nullptr;
+    ExpertId expert = 0;
+    bool filled = false;
+    int holders = 0;
+    int64_t last_use = 0;
+  };
+
+  std::array<Slot, kCount> slots_;
+  int64_t uses_ = 0;
+};
+
+}  // namespace sluice::experts
