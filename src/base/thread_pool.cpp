@@ -26,13 +26,14 @@ T await_change(const std::atomic<T>& value, T old, std::chrono::microseconds spi
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin) : spin_(spin) {
+ThreadPool::ThreadPool(int threads, std::chrono::microseconds spin, int helpers) : spin_(spin), helpers_(helpers) {
   workers_.reserve(std::max(threads, 1) - 1);
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (const std::system_error& error) {
     stop();
-    fail("the system allowed only {} of {} threads ({}); lower --threads", size(), threads, error.code().message());
+    fail("the system allowed only {} of {} threads ({}); lower --threads", workers_.size() + 1, threads,
+         error.code().message());
   }
 }
 
@@ -46,7 +47,7 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::for_each(int64_t count, const Task& task) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || size() == 1) {
     for (int64_t index = 0; index < count; ++index) task(index, 0);
     return;
   }
@@ -60,6 +61,10 @@ void ThreadPool::for_each(int64_t count, const Task& task) {
   // This waits for tasks, not for workers, so a worker that the system never scheduled holds nothing up.
   for (int32_t left = unfinished_; left != 0;) left = await_change(unfinished_, left, spin_);
   if (failed_.exchange(false)) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void ThreadPool::help(int helper) {
+  if (unclaimed_ > 0) take_tasks(size() - 1 - helper);
 }
 
 void ThreadPool::serve(int thread) {

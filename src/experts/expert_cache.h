@@ -10,6 +10,7 @@
 #include "device/arena.h"
 #include "experts/directory.h"
 #include "experts/miss_split.h"
+#include "experts/router_clock.h"
 #include "experts/staging_slots.h"
 #include "types/placement.h"
 
@@ -61,6 +62,7 @@ class ExpertCache {
   MissBacklog backlog;  // counted from `clock`'s start
   const Stopwatch clock;
   std::atomic<int> serving_misses = 0;  // background copies make way meanwhile
+  RouterClock routers;                  // counted from `clock`'s start too
 
  private:
   uint64_t slot_bytes_;

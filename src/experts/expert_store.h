@@ -61,6 +61,8 @@ class ExpertStore {
   // served. begin_step() returns how many lanes pay, and use_lane() says whose layers come next.
   virtual int begin_step(const StepSize& /*size*/) { return 1; }
   virtual void use_lane(int /*lane*/) {}
+  // Once the step is queued, lends the calling thread to its misses, until about its last layer.
+  virtual void help_step() {}
   virtual void end_step() {}
   // An ended step's, as PickForecaster::forecast() takes them. Another step may be running.
   virtual void observe_rankings(std::span<const ops::RowRun> /*runs*/, std::span<const int32_t> /*rankings*/) {}

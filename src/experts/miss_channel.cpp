@@ -7,6 +7,7 @@ namespace {
 
 // A layer's usual length. After it the polling thread offers its core to others between looks.
 constexpr double kEagerSeconds = 200e-6;
+constexpr double kSpinSeconds = std::chrono::duration<double>(kMissSpin).count();
 
 // The experts that the device computes whole, from its own memory or over the link.
 void run_whole_experts(ops::Backend& backend, const ops::MissReportArgs& layer) {
@@ -32,8 +33,8 @@ void run_down_projections(ops::Backend& backend, const ops::MissReportArgs& laye
 // thread spins during a step and sleeps soon after.
 class PollingChannel final : public MissChannel {
  public:
-  PollingChannel(ops::Backend& backend, std::deque<MissHandler>& handlers)
-      : backend_(backend), lanes_(handlers.begin(), handlers.end()), thread_([this] { poll(); }) {}
+  PollingChannel(ops::Backend& backend, ExpertCache& cache, std::deque<MissHandler>& handlers)
+      : backend_(backend), cache_(cache), lanes_(handlers.begin(), handlers.end()), thread_([this] { poll(); }) {}
   ~PollingChannel() override {
     state_ = State::kStopping;
     state_.notify_one();
@@ -44,7 +45,10 @@ class PollingChannel final : public MissChannel {
 
   bool can_be_captured() const override { return true; }
 
-  void begin_step() override {
+  void begin_step(int lanes) override {
+    alone_ = lanes == 1;
+    lanes_left_ = lanes;
+    last_news_ = cache_.clock.seconds();
     state_ = State::kInStep;
     state_.notify_one();
   }
@@ -57,6 +61,8 @@ class PollingChannel final : public MissChannel {
     backend_.collect_picks(layer);
     if (layer.work.shape.decodes_in_integers()) run_down_projections(backend_, layer);
   }
+
+  bool is_serving() const override { return lanes_left_ > 0 && cache_.clock.seconds() - last_news_ < kSpinSeconds; }
 
   void end_step() override {
     state_ = State::kIdle;
@@ -76,6 +82,7 @@ class PollingChannel final : public MissChannel {
     MissHandler& handler;
     ops::MissSignals& signals;
     uint32_t planned = 0;  // the latest post
+    int layer = 0;         // of that post
     bool waiting = false;  // for its turn
     bool on_link = false;  // the CPU has done its part of the misses, and the device may not have
   };
@@ -88,14 +95,16 @@ class PollingChannel final : public MissChannel {
       for (; !waiting_.empty(); waiting_.pop_front()) {
         Lane& lane = *waiting_.front();
         std::atomic_ref(lane.signals.started) = lane.planned;
-        lane.handler.compute(lane.signals.layer, lane.signals.rows, lane.signals.swiglu, plan_others);
+        lane.handler.compute(lane.layer, lane.signals.rows, lane.signals.swiglu, plan_others);
         finish(lane);
         worked = true;
       }
       if (worked) idle = {};
       const double seconds = idle.seconds();
       if (seconds > kEagerSeconds) std::this_thread::yield();
-      if (seconds > std::chrono::duration<double>(kMissSpin).count()) state_.wait(State::kIdle);
+      if (seconds <= kSpinSeconds) continue;
+      cache_.routers.stop();
+      state_.wait(State::kIdle);
     }
   }
 
@@ -109,24 +118,39 @@ class PollingChannel final : public MissChannel {
     return true;
   }
 
-  // Returns whether there were any.
+  // Follows each lane, and returns whether any had a new post.
   bool plan_posts() {
     bool any = false;
     for (Lane& lane : lanes_) {
       const uint32_t post = std::atomic_ref(lane.signals.posted);
       if (lane.on_link && std::atomic_ref(lane.signals.whole_done) == lane.planned) {
         lane.on_link = false;
+        cache_.routers.misses_ended(cache_.clock.seconds());
+        end_layer(lane.layer);
         lane.handler.stop_serving();
+      }
+      if (std::atomic_ref passed(lane.signals.passed); passed != 0) {
+        cache_.routers.picked(cache_.clock.seconds(), /*missed=*/false);
+        end_layer(static_cast<int>(passed.exchange(0)) - 1);
       }
       if (lane.waiting || post == lane.planned || !receive_picks(lane.handler.report(), post)) continue;
       any = true;
-      lane.handler.plan(lane.signals.layer, lane.signals.rows);
+      lane.layer = lane.signals.layer;
+      lane.handler.plan(lane.layer, lane.signals.rows);
+      cache_.routers.picked(cache_.clock.seconds(), /*missed=*/true);
       lane.waiting = lane.handler.needs_cpu() || lane.handler.promotes();
       lane.on_link = false;
       std::atomic_ref(lane.signals.planned) = lane.planned = post;
       lane.waiting ? waiting_.push_back(&lane) : finish(lane);
     }
     return any;
+  }
+
+  void end_layer(int layer) {
+    const bool last = cache_.layout.next_layer(layer + 1) < 0;
+    if (last || !alone_) cache_.routers.stop();
+    if (last) --lanes_left_;
+    last_news_ = cache_.clock.seconds();
   }
 
   static void finish(Lane& lane) {
@@ -136,8 +160,12 @@ class PollingChannel final : public MissChannel {
   }
 
   ops::Backend& backend_;
+  ExpertCache& cache_;
   std::vector<Lane> lanes_;
   std::deque<Lane*> waiting_;  // in the order of their posts, which is as good as the furthest behind first
+  std::atomic<bool> alone_ = true;
+  std::atomic<int> lanes_left_ = 0;  // before their last MoE layer
+  std::atomic<double> last_news_ = 0;
   std::atomic<State> state_ = State::kIdle;
   std::thread thread_;
 };
@@ -208,8 +236,9 @@ class BlockingChannel final : public MissChannel {
 
 }  // namespace
 
-std::unique_ptr<MissChannel> open_polling_channel(ops::Backend& backend, std::deque<MissHandler>& handlers) {
-  return std::make_unique<PollingChannel>(backend, handlers);
+std::unique_ptr<MissChannel> open_polling_channel(ops::Backend& backend, ExpertCache& cache,
+                                                  std::deque<MissHandler>& handlers) {
+  return std::make_unique<PollingChannel>(backend, cache, handlers);
 }
 
 std::unique_ptr<MissChannel> open_blocking_channel(ops::Backend& backend, MissHandler& handler) {

@@ -20,10 +20,12 @@ class MissChannel {
   virtual ~MissChannel() = default;
 
   virtual bool can_be_captured() const = 0;
-  virtual void begin_step() {}
+  virtual void begin_step(int /*lanes*/) {}
   // `layer.work` has no slots. The first call follows the router, and the second at least one more operation.
   virtual void send_picks(const ops::MissReportArgs& layer) = 0;
   virtual void run_experts(const ops::MissReportArgs& layer) = 0;
+  // Whether the queued step may yet have misses, and is moving.
+  virtual bool is_serving() const { return false; }
   // Once the device has finished the step.
   virtual void end_step() {}
 };
@@ -32,7 +34,8 @@ class MissChannel {
 inline constexpr std::chrono::microseconds kMissSpin{5000};
 
 // With a handler for each lane.
-std::unique_ptr<MissChannel> open_polling_channel(ops::Backend& backend, std::deque<MissHandler>& handlers);
+std::unique_ptr<MissChannel> open_polling_channel(ops::Backend& backend, ExpertCache& cache,
+                                                  std::deque<MissHandler>& handlers);
 std::unique_ptr<MissChannel> open_blocking_channel(ops::Backend& backend, MissHandler& handler);
 
 }  // namespace sluice::experts

@@ -26,6 +26,7 @@ constexpr std::array<double, device::kMostLanes - 1> kMissFractionsForLanes{0.4,
 // While one lane waits for its miss to be promoted, the CPU needs others' misses to go on with. With two lanes,
 // promoting misses loses an eighth of the whole model's speed.
 constexpr int kFewestPromotingLanes = 3;
+enum Helper { kEngineHelper, kPrefetcherHelper, kHelpers };  // of the threads that compute misses
 constexpr double kRememberedSteps = 16;
 
 ops::ExpertPlan lay_out_plan(const ExpertLayout& layout, BumpAllocator& allocator) {
@@ -92,7 +93,7 @@ class OffloadStore final : public ExpertStore {
         decode_rows_(rows.decode),
         uses_disk_(memory::host_slots_lacking(layout.count(), layout.experts, tiers) > 0),
         cache_(std::move(layout), tiers, device_.info(), &arena, std::move(reader)),
-        cpu_(ops::open_cpu_backend(options.threads, kMissSpin)),
+        cpu_(ops::open_cpu_backend(options.threads, kMissSpin, kHelpers)),
         prefill_picks_(device_.allocate_staging(sizeof(int32_t) * rows.prefill * layout_.picks_per_row)),
         prefill_slots_(device_, layout_.slots_per_layer()),
         histogram_(layout_.experts),
@@ -108,10 +109,11 @@ class OffloadStore final : public ExpertStore {
     const bool cpu_can_prefill = prepare_cpu();
     const MissRates rates = pin() ? choose_rates() : kCpuAlone;
     for (const LaneBuffers& lane : lanes_) handlers_.emplace_back(cache_, *cpu_, lane.host, rates);
-    channel_ =
-        may_poll() ? open_polling_channel(backend_, handlers_) : open_blocking_channel(backend_, handlers_.front());
+    channel_ = may_poll() ? open_polling_channel(backend_, cache_, handlers_)
+                          : open_blocking_channel(backend_, handlers_.front());
     if (channel_->can_be_captured()) slot_table_.emplace(device_, cache_);
-    prefetcher_ = std::make_unique<ExpertPrefetcher>(cache_, device_);
+    prefetcher_ =
+        std::make_unique<ExpertPrefetcher>(cache_, device_, rates.fetch, [this] { cpu_->help(kPrefetcherHelper); });
     if (cpu_can_prefill && rates.prefill > 0)
       cpu_prefill_.emplace(backend_, *cpu_, cache_, *prefetcher_, rates, most_shared_rows(), options_.adapted);
     prefetcher_->settle();
@@ -149,7 +151,7 @@ class OffloadStore final : public ExpertStore {
                                  .divides = lanes < kFewestPromotingLanes && !in_prefill_ && can_be_captured()};
     for (MissHandler& handler : handlers_) handler.begin_step(step);
     if (slot_table_) slot_table_->begin_step(in_prefill_, lanes);
-    channel_->begin_step();
+    channel_->begin_step(lanes);
     step_watch_ = {};
     const Lock lock(cache_.mutex);
     cache_.counters.extra_lanes += lanes - 1;
@@ -157,6 +159,9 @@ class OffloadStore final : public ExpertStore {
     return lanes;
   }
   void use_lane(int lane) override { lane_ = lane; }
+  void help_step() override {
+    for (; channel_->is_serving(); std::this_thread::yield()) cpu_->help(kEngineHelper);
+  }
   void end_step() override {
     channel_->end_step();
     if (slot_table_) slot_table_->end_step();

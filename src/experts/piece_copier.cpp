@@ -3,16 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/units.h"
-
 namespace sluice::experts {
-namespace {
-
-// Two are under way at a time. That is about 40 microseconds of PCIe 5, and the most that a miss waits for a promotion.
-// Each piece also costs the link 4, so smaller ones would promote less.
-constexpr uint64_t kPieceBytes = kMiB;
-
-}  // namespace
 
 void PieceCopier::begin(const Copy& copy) {
   sending_ = copy;
@@ -20,21 +11,22 @@ void PieceCopier::begin(const Copy& copy) {
 }
 
 std::optional<PieceCopier::Copy> PieceCopier::await_piece() {
+  side_ = 1 - side_;
   queues_[side_]->synchronize();
   return std::exchange(arriving_[side_], std::nullopt);
 }
 
-void PieceCopier::send_piece() {
-  const size_t side = std::exchange(side_, 1 - side_);
-  if (!sending_) return;
+uint64_t PieceCopier::send_piece(uint64_t most_bytes) {
+  if (!sending_) return 0;
   const auto& [move, from, to, bytes, staged] = *sending_;
   const uint64_t over_link = bytes - staged.size();
-  const uint64_t piece = std::min(kPieceBytes, over_link - sent_);
-  queues_[side]->copy(to + sent_, from + sent_, piece);
+  const uint64_t piece = std::min(most_bytes, over_link - sent_);
+  queues_[side_]->copy(to + sent_, from + sent_, piece);
   sent_ += piece;
-  if (sent_ < over_link) return;
-  if (!staged.empty()) queues_[side]->copy(to + over_link, staged.data(), staged.size());
-  arriving_[side] = std::exchange(sending_, std::nullopt);
+  if (sent_ < over_link) return piece;
+  if (!staged.empty()) queues_[side_]->copy(to + over_link, staged.data(), staged.size());
+  arriving_[side_] = std::exchange(sending_, std::nullopt);
+  return piece;
 }
 
 }  // namespace sluice::experts

@@ -32,13 +32,14 @@ class PieceCopier {
   bool is_urgent() const { return sending_ && sending_->move.urgent; }
   void begin(const Copy& copy);
 
-  // These two take turns. The first waits for the older of the pieces under way, and returns its copy if that is done.
+  // Returns how many bytes it sent over the link. await_piece() must come between two calls.
+  uint64_t send_piece(uint64_t most_bytes);
+  // Waits for the older of the two pieces that may be under way, and returns its copy if that is done.
   std::optional<Copy> await_piece();
-  void send_piece();
 
  private:
   const CopyQueues& queues_;
-  size_t side_ = 0;  // the queue of the older piece, and of the next
+  size_t side_ = 0;  // the queue of the next piece
   std::optional<Copy> sending_;
   uint64_t sent_ = 0;
   std::array<std::optional<Copy>, 2> arriving_;  // by the queue of its last piece

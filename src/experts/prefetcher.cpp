@@ -6,10 +6,18 @@
 
 #include "base/progress.h"
 #include "base/trace.h"
+#include "base/units.h"
 
 namespace sluice::experts {
 namespace {
 
+// Where a miss may come at any time. Two pieces are under way, which is about 40 microseconds of PCIe 5. Each piece
+// also costs the link 4, so smaller ones would promote less.
+constexpr uint64_t kPieceBytes = kMiB;
+constexpr uint64_t kLeastPieceBytes = kMiB / 4;
+constexpr uint64_t kPieceAlignment = 4096;
+// The part of the link's rate that each direction gets when both are in use.
+constexpr double kDuplexRate = 0.7;
 // A promotion pauses while misses are served, which gains a tenth on a 40 GB/s link. But with many streams there is
 // always a miss, and promotions must still be made.
 constexpr double kLongestPauseSeconds = 1e-3;
@@ -28,8 +36,11 @@ constexpr size_t kReadingThreads = 2;
 
 }  // namespace
 
-ExpertPrefetcher::ExpertPrefetcher(ExpertCache& cache, device::Device& device)
+ExpertPrefetcher::ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate,
+                                   std::function<void()> help)
     : cache_(cache),
+      link_rate_(link_rate),
+      help_(std::move(help)),
       up_{device.open_queue(), device.open_queue()},
       down_{device.open_queue(), device.open_queue()},
       readers_(kReadingThreads),
@@ -332,16 +343,36 @@ void ExpertPrefetcher::rebalance(Lock& lock) {
     const auto wanted = wants();
     lock.unlock();
     do {
-      for (const Stopwatch watch; !up.is_urgent() && cache_.serving_misses && watch.seconds() < kLongestPauseSeconds;) {
-        std::this_thread::yield();
-      }
-      up.send_piece();
-      down.send_piece();
+      const double seconds = send_pieces(up, down);
       uploaded = up.await_piece();
       written_back = down.await_piece();
+      link_free_at_ = cache_.clock.seconds() + seconds;
     } while (!uploaded && !written_back && wants() == wanted);
     lock.lock();
   }
+}
+
+// Returns how long they should take.
+double ExpertPrefetcher::send_pieces(PieceCopier& up, PieceCopier& down) {
+  if (up.wants_copy() && down.wants_copy()) return 0;
+  const double rate = link_rate_ * (up.wants_copy() || down.wants_copy() ? 1 : kDuplexRate);
+  const uint64_t most = up.is_urgent() ? kPieceBytes : await_link(rate);
+  const uint64_t sent = std::max(up.send_piece(most), down.send_piece(most));
+  return rate > 0 ? static_cast<double>(sent) / rate : 0;
+}
+
+// Waits until a piece would delay no miss, and returns how large it may be.
+uint64_t ExpertPrefetcher::await_link(double rate) {
+  for (const Stopwatch watch; watch.seconds() < kLongestPauseSeconds; std::this_thread::yield()) {
+    help_();
+    if (cache_.serving_misses > 0) continue;
+    const std::optional<double> due = cache_.routers.due();
+    const double now = cache_.clock.seconds();
+    if (!due || rate == 0) break;
+    const auto bytes = static_cast<uint64_t>(std::max(*due - std::max(now, link_free_at_), 0.0) * rate);
+    if (bytes >= kLeastPieceBytes) return round_up(bytes, kPieceAlignment);
+  }
+  return kPieceBytes;
 }
 
 void ExpertPrefetcher::begin_copy(PieceCopier& copier, const std::optional<Move>& move) {

@@ -25,7 +25,8 @@ namespace sluice::experts {
 // on a device that has fewer slots than a layer has experts.
 class ExpertPrefetcher {
  public:
-  ExpertPrefetcher(ExpertCache& cache, device::Device& device);
+  // `link_rate` is in bytes a second, or 0 if it is not known. The thread calls `help` while it makes way for misses.
+  ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, std::function<void()> help);
   ~ExpertPrefetcher();
   ExpertPrefetcher(const ExpertPrefetcher&) = delete;
   ExpertPrefetcher& operator=(const ExpertPrefetcher&) = delete;
@@ -77,6 +78,8 @@ class ExpertPrefetcher {
   void start_flight(Lock& lock, const Move& move, device::Queue& queue);
   void land_oldest(Lock& lock);
   void rebalance(Lock& lock);
+  double send_pieces(PieceCopier& up, PieceCopier& down);
+  uint64_t await_link(double rate);
   void begin_copy(PieceCopier& copier, const std::optional<Move>& move);
   void finish_copy(const PieceCopier::Copy& copy);
   void make_loan(memory::LentSlots lent);
@@ -86,6 +89,9 @@ class ExpertPrefetcher {
   std::pair<const std::byte*, std::byte*> ends_of(const Move& move) const;
 
   ExpertCache& cache_;
+  double link_rate_;
+  std::function<void()> help_;
+  double link_free_at_ = 0;  // when the pieces that were sent should have arrived
   CopyQueues up_;
   CopyQueues down_;
   std::deque<Flight> flights_;

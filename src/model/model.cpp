@@ -206,6 +206,7 @@ void Model::submit_step(std::span<const TokenRun> runs, std::span<const ops::Sam
 
 std::span<const ops::SampleResult> Model::finish_step(std::span<const ops::LogitAdjustment> adjustments) {
   const TraceRange range("finish step");
+  experts_->help_step();
   const std::span<const ops::SampleResult> results = head_.sample(adjustments);
   experts_->end_step();
   if (memory::HostKv* host = cache_.host()) host->end_step();
@@ -217,6 +218,7 @@ std::span<const ops::SampleResult> Model::finish_step(std::span<const ops::Logit
 void Model::follow_step(std::span<const TokenRun> runs) {
   begin_step(runs);
   queue_step();
+  experts_->help_step();
   wait();
   experts_->end_step();
 }

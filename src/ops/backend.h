@@ -104,10 +104,13 @@ class HostBackend : public Backend {
   virtual void imitate(const TensorCore* core) = 0;
   // As expert_mlp(), and the calling thread calls `between_tasks` every few microseconds.
   virtual void interruptible_expert_mlp(const ExpertMlpArgs& args, const std::function<void()>& between_tasks) = 0;
+  // As ThreadPool::help(), for the operation that another thread is running.
+  virtual void help(int helper) = 0;
 };
 
 // After an operation, its threads spin for `spin` before they sleep.
-std::unique_ptr<HostBackend> open_cpu_backend(int threads, std::chrono::microseconds spin = ThreadPool::kBriefSpin);
+std::unique_ptr<HostBackend> open_cpu_backend(int threads, std::chrono::microseconds spin = ThreadPool::kBriefSpin,
+                                              int helpers = 0);
 
 // For a back end that will run none of the text model's operations.
 inline constexpr OpLimits kLeastOpLimits{.prefill_rows = 1,

@@ -76,6 +76,7 @@ struct MissSignals {
   bool adapted = false;  // HostMissBuffers::update is this post's, and the device wants every `inner` of the host's
   uint32_t timed_out = 0;
   uint32_t whole_done = 0;  // by the device, once it has computed plan.whole()
+  uint32_t passed = 0;      // 1 + the latest layer that missed nothing, until the host clears it
   alignas(128) uint32_t planned = 0;
   alignas(128) uint32_t started = 0;
   alignas(128) uint32_t finished = 0;

@@ -165,6 +165,7 @@ std::vector<Bf16> StoreDriver::step(ExpertStore& store, std::span<const Routed> 
 std::vector<Bf16> StoreDriver::step_in_lanes(ExpertStore& store, std::span<const Routed> layers) {
   const int lanes = store.begin_step({.rows = std::max(2 * layers.front().rows, 4), .sequences = 4, .most_lanes = 4});
   std::vector<Bf16> outputs = run(store, ops::RowKind::kDecode, layers, lanes);
+  store.help_step();
   store.end_step();
   return outputs;
 }
@@ -213,7 +214,7 @@ void FaultyBackend::expert_mlp(const ops::ExpertMlpArgs& args) {
 }
 
 void FaultyBackend::collect_picks(const ops::MissReportArgs& args) {
-  for (ops::Fetch& matrix : std::span(args.device.plan.fetched(), ops::kMostSharedMisses))
+  for (ops::Fetch& matrix : std::span(args.device.plan.fetched(), maps_elsewhere ? ops::kMostSharedMisses : 0))
     matrix.from = on_host(matrix.from);
   real_.collect_picks(args);
 }

@@ -11,8 +11,8 @@ namespace {
 class CpuBackend final : public HostBackend {
  public:
   CpuBackend(const cpu::SimdTarget& target, int threads, std::chrono::microseconds spin = ThreadPool::kBriefSpin,
-             bool eager = false)
-      : target_(target), eager_(eager), pool_(threads, spin) {}
+             bool eager = false, int helpers = 0)
+      : target_(target), eager_(eager), pool_(threads, spin, helpers) {}
 
   device::Device& device() override { return *device_; }
 
@@ -76,6 +76,7 @@ class CpuBackend final : public HostBackend {
     work.between_tasks = &between_tasks;
     cpu::expert_mlp(work, args);
   }
+  void help(int helper) override { pool_.help(helper); }
 
  private:
   cpu::Workspace workspace() {
@@ -118,8 +119,8 @@ std::unique_ptr<HostBackend> open_cpu_backend_on(const std::string& target, int 
   fail("there are no {} kernels for this processor", target);
 }
 
-std::unique_ptr<HostBackend> open_cpu_backend(int threads, std::chrono::microseconds spin) {
-  return std::make_unique<CpuBackend>(cpu::supported_targets().front(), threads, spin);
+std::unique_ptr<HostBackend> open_cpu_backend(int threads, std::chrono::microseconds spin, int helpers) {
+  return std::make_unique<CpuBackend>(cpu::supported_targets().front(), threads, spin, /*eager=*/false, helpers);
 }
 
 }  // namespace sluice::ops

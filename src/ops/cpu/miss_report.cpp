@@ -43,6 +43,7 @@ void post_picks(const MissReportArgs& args) {
     int32_t* hits = args.host.hits.row(args.layer);
     *hits = static_cast<int32_t>(picks.size());
     std::ranges::copy(picks, hits + 1);
+    std::atomic_ref(args.host.signals->passed) = args.layer + 1;
   }
   if (!missed || args.device.state->timed_out != 0) return;
   std::copy_n(work.input, work.rows * work.shape.hidden_width(), args.host.input);

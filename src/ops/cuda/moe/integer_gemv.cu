@@ -83,9 +83,16 @@ SLUICE_DEVICE float own_output_scale(const Matrix& matrix, int first_strip) {
 // The tiles that a warp loads ahead, so that each format has about as many bytes in flight.
 constexpr int depth_of(WeightFormat format) { return code_bits(format) <= 4 ? 3 : 16 / code_bits(format); }
 
+// One row's 768 blocks must be one wave, or they take 60% longer. With six to an SM, Hopper has no room for them beside
+// a lane that waits for its misses. Only NVFP4 fits seven without spilling.
+constexpr int blocks_per_sm(WeightFormat format, int picks) {
+  if (picks > 1) return 4;
+  return format == WeightFormat::kNvfp4 ? 7 : 6;
+}
+
 // Without kAdapted there is no update. Only NVFP4 is worth such kernels of its own.
 template <WeightFormat kFormat, bool kGated, int kPicks, bool kAdapted>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kPicks == 1 ? 6 : 4)
+__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(kFormat, kPicks))
     expert_gemv_kernel(ExpertMlpArgs args, Scratch scratch, size_t offset, float inner_factor, bool beside) {
   constexpr int kDepth = depth_of(kFormat);
   __shared__ union {

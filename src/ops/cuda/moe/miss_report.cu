@@ -8,15 +8,17 @@ namespace sluice::ops::cuda {
 namespace {
 
 constexpr int kPostThreads = 256;
-// A waiting block takes the place of one of another lane's matmul, whose 768 fill all but 24 of Hopper's 792. With any
-// more of them that matmul needs a second wave, which makes it take 60% longer.
-constexpr int kBlocksInLane = 8;
-constexpr int kBlocksAlone = 16;
+// These keep 256 KiB in flight, which fills the link. More would only queue before the other lanes' polls, and eight
+// blocks with as much in flight are a fifth slower.
+constexpr int kFetchBlocks = 32;
 constexpr int kFetchThreads = 128;
-constexpr int kFetchBlocksPerSm = 6;  // as for that matmul
-// With this many loads a thread, eight blocks keep 256 KiB in flight, which fills the link.
-constexpr int kFetchDepth = 16;
 constexpr int kCopyDepth = 4;
+// With so few registers, several lanes' blocks take the place of only one of another lane's matmul.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int kFetchBlocksPerSm = 16;
+#else
+constexpr int kFetchBlocksPerSm = 12;  // RTX cards hold 1,536 threads on an SM
+#endif
 constexpr int kValuesPerChunk = sizeof(uint4) / sizeof(Bf16);
 
 using Address = unsigned long long;
@@ -67,18 +69,18 @@ __device__ __forceinline__ void report_time_out(const MissReportArgs& args) {
 
 // By `threads` threads, of which this is number `thread`. Loads past the end must be left out, not clamped: PCIe
 // serializes reads of one address.
-template <int kDepth = kCopyDepth, typename Load>
+template <typename Load>
 __device__ __forceinline__ void copy_chunks(void* to, const void* from, int chunks, int thread, int threads,
                                             Load load) {
 #pragma unroll 1
-  for (int first = thread; first < chunks; first += kDepth * threads) {
-    uint4 values[kDepth];
+  for (int first = thread; first < chunks; first += kCopyDepth * threads) {
+    uint4 values[kCopyDepth];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kCopyDepth; ++i) {
       if (first + i * threads < chunks) values[i] = load(static_cast<const uint4*>(from) + first + i * threads);
     }
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kCopyDepth; ++i) {
       if (first + i * threads < chunks) (static_cast<uint4*>(to) + first)[i * threads] = values[i];
     }
   }
@@ -123,7 +125,10 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(MissReportArgs args,
   missed = __syncthreads_or(missed) != 0;
   if (threadIdx.x == 0) args.device.state->asked = missed ? 1 : 0;
   if (!missed) {
-    if (threadIdx.x == 0) *hits = picks;
+    if (threadIdx.x == 0) {
+      *hits = picks;
+      send_to_host(args.host.signals->passed, args.layer + 1);
+    }
     for (int i = threadIdx.x; i < ExpertPlan::size(work.experts); i += kPostThreads) {
       addresses(args.device.plan.words)[i] = i < work.experts ? slots[i] : 0;
     }
@@ -169,15 +174,9 @@ __device__ __forceinline__ bool fetch(const MissReportArgs& args, const Fetch* e
   const Address to = __ldcg(reinterpret_cast<const Address*>(&ends->to));
   if (from == 0) return false;
   if (awaits_turn) await_turn(args);
-  // With a constant stride, the loads need no registers for their addresses.
-  constexpr int kBlockChunks = kFetchDepth * kFetchThreads;
-  const int chunks = static_cast<int>((end - first) / sizeof(uint4));
-#pragma unroll 1
-  for (int start = blockIdx.x * kBlockChunks; start < chunks; start += gridDim.x * kBlockChunks) {
-    copy_chunks<kFetchDepth>(reinterpret_cast<uint4*>(to + first) + start,
-                             reinterpret_cast<const uint4*>(from + first) + start, min(kBlockChunks, chunks - start),
-                             threadIdx.x, kFetchThreads, [](const uint4* chunk) { return load_streaming(chunk); });
-  }
+  copy_chunks(reinterpret_cast<void*>(to + first), reinterpret_cast<const void*>(from + first),
+              static_cast<int>((end - first) / sizeof(uint4)), blockIdx.x * kFetchThreads + threadIdx.x,
+              kFetchBlocks * kFetchThreads, [](const uint4* chunk) { return load_streaming(chunk); });
   return true;
 }
 
@@ -232,7 +231,7 @@ __global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
   // With other lanes, the next kernel is held back while this one waits, or its blocks would keep theirs off the GPU.
   if (args.alone) pdl_release();
   bool answered = false;
-  for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += gridDim.x) {
+  for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += kFetchBlocks) {
     const int expert = __ldcg(work.picks + pick);
     if (expert >= args.own_experts || __ldcg(addresses(plan.whole()) + expert) != 0) continue;
     const bool shared = __ldcg(addresses(plan.down()) + expert) != 0;
@@ -253,10 +252,6 @@ __global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
 // blocks would keep theirs off the GPU.
 size_t early_bytes_of(const MissReportArgs& args) { return args.alone ? args.work.shape.down.bytes() / 2 : 0; }
 
-LaunchShape fetch_shape(const MissReportArgs& args) {
-  return {dim3(args.alone ? kBlocksAlone : kBlocksInLane), kFetchThreads};
-}
-
 }  // namespace
 
 void post_picks(const Context& context, const MissReportArgs& args, bool input_settled) {
@@ -264,11 +259,12 @@ void post_picks(const Context& context, const MissReportArgs& args, bool input_s
 }
 
 void receive_plan(const Context& context, const MissReportArgs& args) {
-  launch(context, receive_kernel, fetch_shape(args), args, args.work.shape.bytes(), early_bytes_of(args));
+  launch(context, receive_kernel, {kFetchBlocks, kFetchThreads}, args, args.work.shape.bytes(), early_bytes_of(args));
 }
 
 void collect_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, collect_kernel, fetch_shape(args), args, args.work.shape.down.bytes(), early_bytes_of(args));
+  launch(context, collect_kernel, {kFetchBlocks, kFetchThreads}, args, args.work.shape.down.bytes(),
+         early_bytes_of(args));
 }
 
 }  // namespace sluice::ops::cuda
