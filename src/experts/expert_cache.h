@@ -54,12 +54,14 @@ class ExpertCache {
   }
 
   const ExpertLayout layout;
-  mutable std::mutex mutex;  // guards the directory, the staging slots, the counters, the backlog and the fault
+  mutable std::mutex
+      mutex;  // guards the directory, the staging slots, the counters, the backlog, its factor and the fault
   std::condition_variable changed;
   Directory directory;
   StagingSlots staging;  // only a store that shares misses with a device has any
   ExpertCounters counters;
-  MissBacklog backlog;  // counted from `clock`'s start
+  MissBacklog backlog;     // counted from `clock`'s start
+  double link_factor = 1;  // corrects the link's rates, by how late its misses have been
   const Stopwatch clock;
   std::atomic<int> serving_misses = 0;  // background copies make way meanwhile
   RouterClock routers;                  // counted from `clock`'s start too

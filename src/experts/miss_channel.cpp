@@ -9,14 +9,16 @@ namespace {
 constexpr double kEagerSeconds = 200e-6;
 constexpr double kSpinSeconds = std::chrono::duration<double>(kMissSpin).count();
 
+const ops::DividedExpert* divided_expert(const ops::MissReportArgs& layer) {
+  return !layer.work.is_adapted() && layer.work.shape.divides() ? layer.device.plan.divided() : nullptr;
+}
+
 // The experts that the device computes whole, from its own memory or over the link.
 void run_whole_experts(ops::Backend& backend, const ops::MissReportArgs& layer) {
   ops::ExpertMlpArgs args = layer.work;
   args.slots = layer.device.plan.whole();
-  if (!args.is_adapted() && args.shape.divides()) {
-    args.divided = layer.device.plan.divided();
-    args.inner = layer.device.inner;
-  }
+  args.divided = divided_expert(layer);
+  if (args.divided != nullptr) args.inner = layer.device.inner;
   backend.expert_mlp(args);
 }
 
@@ -26,6 +28,7 @@ void run_down_projections(ops::Backend& backend, const ops::MissReportArgs& laye
   args.part = ops::ExpertPart::kDown;
   args.input = layer.device.inner;
   args.slots = layer.device.plan.down();
+  args.divided = divided_expert(layer);
   backend.expert_mlp(args);
 }
 
@@ -102,9 +105,7 @@ class PollingChannel final : public MissChannel {
       if (worked) idle = {};
       const double seconds = idle.seconds();
       if (seconds > kEagerSeconds) std::this_thread::yield();
-      if (seconds <= kSpinSeconds) continue;
-      cache_.routers.stop();
-      state_.wait(State::kIdle);
+      if (seconds > kSpinSeconds) state_.wait(State::kIdle);
     }
   }
 
@@ -125,19 +126,18 @@ class PollingChannel final : public MissChannel {
       const uint32_t post = std::atomic_ref(lane.signals.posted);
       if (lane.on_link && std::atomic_ref(lane.signals.whole_done) == lane.planned) {
         lane.on_link = false;
-        cache_.routers.misses_ended(cache_.clock.seconds());
-        end_layer(lane.layer);
-        lane.handler.stop_serving();
+        end_layer(lane.layer, /*missed=*/true);
+        lane.handler.end_misses();
       }
       if (std::atomic_ref passed(lane.signals.passed); passed != 0) {
-        cache_.routers.picked(cache_.clock.seconds(), /*missed=*/false);
-        end_layer(static_cast<int>(passed.exchange(0)) - 1);
+        cache_.routers.router_picked(cache_.clock.seconds());
+        end_layer(static_cast<int>(passed.exchange(0)) - 1, /*missed=*/false);
       }
       if (lane.waiting || post == lane.planned || !receive_picks(lane.handler.report(), post)) continue;
       any = true;
       lane.layer = lane.signals.layer;
       lane.handler.plan(lane.layer, lane.signals.rows);
-      cache_.routers.picked(cache_.clock.seconds(), /*missed=*/true);
+      cache_.routers.router_picked(cache_.clock.seconds());
       lane.waiting = lane.handler.needs_cpu() || lane.handler.promotes();
       lane.on_link = false;
       std::atomic_ref(lane.signals.planned) = lane.planned = post;
@@ -146,11 +146,11 @@ class PollingChannel final : public MissChannel {
     return any;
   }
 
-  void end_layer(int layer) {
+  void end_layer(int layer, bool missed) {
     const bool last = cache_.layout.next_layer(layer + 1) < 0;
-    if (last || !alone_) cache_.routers.stop();
-    if (last) --lanes_left_;
     last_news_ = cache_.clock.seconds();
+    if (alone_) cache_.routers.layer_left_link(last_news_, missed, last);
+    if (last) --lanes_left_;
   }
 
   static void finish(Lane& lane) {
@@ -197,7 +197,7 @@ class BlockingChannel final : public MissChannel {
     bool shared = false;
     for (const Miss& miss : handler_.misses()) {
       shared |= miss.way == MissWay::kShared;
-      if (miss.way != MissWay::kShared || miss.staged != nullptr) continue;
+      if (miss.way != MissWay::kShared || miss.staged) continue;
       fetches_->copy(const_cast<std::byte*>(plan.down()[miss.expert]),
                      handler_.on_host(miss.expert) + work.shape.down_offset(), work.shape.down.bytes());
     }
@@ -205,7 +205,7 @@ class BlockingChannel final : public MissChannel {
 
     handler_.compute(layer.layer, work.rows, work.swiglu);
     // The link's share was sized to end at about the same time.
-    if (handler_.needs_cpu()) handler_.stop_serving();
+    if (handler_.needs_cpu()) handler_.end_misses();
     if (handler_.misses().empty()) return;
     for (ptrdiff_t pick = 0; pick < ptrdiff_t{work.rows} * work.picks_per_row; ++pick) {
       const auto upload = [&](Bf16* to, const Bf16* from, int width) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "base/trace.h"
@@ -10,10 +9,11 @@
 namespace sluice::experts {
 namespace {
 
-// The rates drift with the machine's other work, so a divided miss moves the next one's part towards whichever side
-// ended first.
-constexpr double kCorrectionStep = 1.0 / 256;
-constexpr double kMostCorrection = 0.25;
+// The link's rate beside the CPU drifts with the machine's other work, and in a miss it can be a third below what
+// start-up measured. So it is moved a step after each miss, until the link is late for half of them.
+constexpr double kLinkStep = 1 + 1.0 / 128;
+constexpr double kLeastLinkFactor = 0.5;
+constexpr double kMostLinkFactor = 1.25;
 
 }  // namespace
 
@@ -86,52 +86,12 @@ void MissHandler::place_experts(int layer) {
   serving_ = true;
   cache_.begin_misses(lock);
   counters.disk_seconds += cache_.bring_to_host(lock, held_on_host_);
-  const ops::ExpertShape& shape = cache_.layout.layers[layer];
   choose_ways(lock, layer);
-  ops::Fetch* next_fetch = buffers_.plan.fetched();
-  for (const Miss& miss : misses_) {
-    const ExpertId id = cache_.layout.id(layer, miss.expert);
-    const std::byte* place = cache_.host_slot(directory[id].host);
-    places_[miss.expert] = place;
-    if (miss.way != MissWay::kCpu) place = cache_.host_memory().on_device(place);
-    if (miss.way == MissWay::kPromoted) {
-      *buffers_.plan.promoted() = {place, cache_.device_slot(promotion_->slot)};
-      buffers_.plan.whole()[miss.expert] = buffers_.plan.promoted()->to;
-      ++counters.over_link;
-      ++counters.promoted_misses;
-    } else if (miss.way == MissWay::kLink) {
-      buffers_.plan.whole()[miss.expert] = place;
-      ++counters.over_link;
-    } else if (miss.staged != nullptr) {
-      buffers_.plan.down()[miss.expert] = miss.staged;
-      ++counters.shared;
-      ++counters.staged;
-    } else if (miss.way == MissWay::kShared) {
-      *next_fetch = {place + shape.down_offset(), cache_.staging.take(id)};
-      buffers_.plan.down()[miss.expert] = held_staging_.emplace_back(next_fetch++->to);
-      ++counters.shared;
-    } else {
-      ++counters.on_cpu;
-    }
-  }
-  divide(lock, layer);
-}
-
-void MissHandler::divide(const Lock& /*lock*/, int layer) {
-  const ops::ExpertShape& shape = cache_.layout.layers[layer];
-  const auto shared = std::ranges::find(misses_, MissWay::kShared, &Miss::way);
-  if (!step_.divides || buffers_.signals->adapted || !shape.divides() || shared == misses_.end()) return;
-  const double part = part_to_divide(*shared, shape, rates_, cache_.backlog) + divided_correction_;
-  const auto columns = static_cast<int>(std::clamp(part, 0.0, 1.0) * shape.inner_width());
-  divided_ = {cache_.host_memory().on_device(places_[shared->expert]), shared->expert,
-              columns - columns % ops::kDividedColumns};
-  std::memcpy(buffers_.plan.divided(), &*divided_, sizeof *divided_);
-  if (divided_->columns == 0) return;
-  ++cache_.counters.divided;
-  cache_.backlog.cpu = cache_.backlog.link = std::midpoint(cache_.backlog.cpu, cache_.backlog.link);
+  write_plan(lock, layer);
 }
 
 void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
+  const ops::ExpertShape& shape = cache_.layout.layers[layer];
   const auto id_of = [&](const Miss& miss) { return cache_.layout.id(layer, miss.expert); };
   const double now = cache_.clock.seconds();
   const MissBacklog backlog{std::max(cache_.backlog.cpu, now), cache_.backlog.link};
@@ -142,27 +102,74 @@ void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
     promotion_ = cache_.directory.promote_miss(id_of(hottest));
     if (promotion_) hottest.way = MissWay::kPromoted;
   }
-  for (Miss& miss : misses_) {
-    if (miss.way == MissWay::kPromoted || std::ssize(held_staging_) == ops::kMostSharedMisses) continue;
-    miss.staged = cache_.staging.hold(id_of(miss));
-    if (miss.staged != nullptr) held_staging_.push_back(miss.staged);
+  for (int staged = 0; Miss& miss : misses_) {
+    if (miss.way != MissWay::kPromoted && staged < ops::kMostSharedMisses)
+      miss.staged = cache_.staging.hold(id_of(miss));
+    staged += miss.staged ? 1 : 0;
   }
   MissRates rates = rates_;
-  if (step_.link_is_busy) {
-    rates.link /= 2;
-    rates.fetch /= 2;
+  const double link_factor = cache_.link_factor * (step_.link_is_busy ? 0.5 : 1);
+  rates.link *= link_factor;
+  rates.fetch *= link_factor;
+  const bool divides = step_.divides && !buffers_.signals->adapted && shape.divides();
+  cache_.backlog = split_misses(misses_, shape, rates, backlog, divides);
+  const auto shared = std::ranges::find(misses_, MissWay::kShared, &Miss::way);
+  if (divides && shared != misses_.end()) divided_ = divide_miss(*shared, shape, rates, cache_.backlog);
+  link_due_ = cache_.backlog.link;
+}
+
+void MissHandler::write_plan(const Lock& /*lock*/, int layer) {
+  const ops::ExpertShape& shape = cache_.layout.layers[layer];
+  const ops::ExpertPlan plan = buffers_.plan;
+  ExpertCounters& counters = cache_.counters;
+  ops::Fetch* next_fetch = plan.fetched();
+  for (const Miss& miss : misses_) {
+    const ExpertId id = cache_.layout.id(layer, miss.expert);
+    places_[miss.expert] = cache_.host_slot(cache_.directory[id].host);
+    if (miss.way == MissWay::kCpu) {
+      ++counters.on_cpu;
+      continue;
+    }
+    const std::byte* place = cache_.host_memory().on_device(places_[miss.expert]);
+    if (miss.way == MissWay::kPromoted) {
+      *plan.promoted() = {place, cache_.device_slot(promotion_->slot), shape.bytes()};
+      place = plan.promoted()->to;
+      ++counters.promoted_misses;
+    }
+    if (miss.way != MissWay::kShared) {
+      plan.whole()[miss.expert] = place;
+      ++counters.over_link;
+      continue;
+    }
+    uint64_t first = 0;  // of the down matrix's bytes that the device needs
+    if (divided_ && divided_->expert == miss.expert) {
+      divided_->weights = place;
+      std::memcpy(plan.divided(), &*divided_, sizeof *divided_);
+      first = divided_->end_skipped / ops::kStripRows * shape.down.strip_bytes();
+      counters.divided += divided_->columns > 0 || first > 0 ? 1 : 0;
+    }
+    const auto [slot, end] = miss.staged ? *miss.staged : StagedMatrix{cache_.staging.take(id), shape.down.bytes()};
+    held_staging_.push_back({slot, first});
+    plan.down()[miss.expert] = slot;
+    if (end > first) *next_fetch++ = {place + shape.down_offset() + first, slot + first, end - first};
+    ++counters.shared;
+    counters.staged += miss.staged ? 1 : 0;
   }
-  cache_.backlog = split_misses(misses_, cache_.layout.layers[layer], rates, backlog);
 }
 
 void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::function<void()>& between_tasks) {
   if (!needs_cpu()) return;
   const TraceRange range("compute misses");
   const ExpertLayout& layout = cache_.layout;
+  // The CPU's side of a divided down matrix is the rows that the device skips.
+  std::optional<ops::DividedExpert> divided = divided_;
+  const bool shares_down = divided && divided->end_skipped > 0;
+  if (shares_down) divided->first_skipped = std::exchange(divided->end_skipped, layout.layers[layer].hidden_width());
   const auto run_part = [&](ops::ExpertPart part, const Bf16* input, Bf16* out, MissWay first_way, size_t offset) {
     std::ranges::fill(cpu_slots_, nullptr);
     for (const Miss& miss : misses_) {
-      if (miss.way >= first_way) cpu_slots_[miss.expert] = places_[miss.expert] + offset;
+      if (miss.way >= first_way || (shares_down && miss.expert == divided->expert))
+        cpu_slots_[miss.expert] = places_[miss.expert] + offset;
     }
     cpu_.interruptible_expert_mlp(layout.complete({.part = part,
                                                    .rows = rows,
@@ -173,23 +180,33 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
                                                    .out = out,
                                                    .update = buffers_.signals->adapted ? buffers_.update : nullptr,
                                                    .sums = buffers_.sums,
-                                                   .divided = divided_ ? &*divided_ : nullptr},
+                                                   .divided = divided ? &*divided : nullptr},
                                                   layer, cpu_slots_.data()),
                                   between_tasks);
   };
   try {
     run_part(ops::ExpertPart::kGated, buffers_.input, buffers_.inner, MissWay::kShared, 0);
-    if (misses_.back().way == MissWay::kCpu) {
+    if (misses_.back().way == MissWay::kCpu || shares_down) {
       run_part(ops::ExpertPart::kDown, buffers_.inner, buffers_.out, MissWay::kCpu, layout.layers[layer].down_offset());
     }
   } catch (const std::exception& error) {
     record_fault(error.what());
   }
-  if (divided_) {
-    const bool link_ended = std::atomic_ref(buffers_.signals->whole_done) == std::atomic_ref(buffers_.signals->posted);
-    divided_correction_ = std::clamp(divided_correction_ + (link_ended ? kCorrectionStep : -kCorrectionStep),
-                                     -kMostCorrection, kMostCorrection);
-  }
+  if (!divided_) return;
+  const bool link_ended = std::atomic_ref(buffers_.signals->whole_done) == std::atomic_ref(buffers_.signals->posted);
+  correct_link_rate(Lock(cache_.mutex), !link_ended);
+}
+
+void MissHandler::end_misses() {
+  const Lock lock(cache_.mutex);
+  // Steps that promote misses divide none, but show how long the link takes.
+  if (serving_ && promotes() && !needs_cpu()) correct_link_rate(lock, cache_.clock.seconds() > link_due_);
+  stop_serving(lock);
+}
+
+void MissHandler::correct_link_rate(const Lock& /*lock*/, bool was_late) {
+  cache_.link_factor =
+      std::clamp(cache_.link_factor * (was_late ? 1 / kLinkStep : kLinkStep), kLeastLinkFactor, kMostLinkFactor);
 }
 
 void MissHandler::stop_serving(const Lock& lock) {
@@ -204,7 +221,7 @@ void MissHandler::release(const Lock& lock) {
   }
   for (const ExpertId id : held_on_device_) --cache_.directory[id].device_readers;
   for (const ExpertId id : held_on_host_) --cache_.directory[id].host_readers;
-  for (const std::byte* slot : held_staging_) cache_.staging.release(slot);
+  for (const StagedMatrix& matrix : held_staging_) cache_.staging.release(matrix);
   held_staging_.clear();
   held_on_device_.clear();
   held_on_host_.clear();

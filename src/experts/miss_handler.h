@@ -10,8 +10,8 @@ namespace sluice::experts {
 // The host's work for each MoE layer of one lane of a decode step: it finds the picked experts, divides the misses
 // between the CPU and the link, and computes the CPU's share. A MissChannel calls it, from one thread at a time.
 //
-// Idle threads do not warm their caches with a layer's hottest absent expert. That is only one miss in six, and the
-// link would still take as long over its down matrix, so it gains nothing.
+// Idle threads do not warm their caches with a layer's hottest absent expert. That is only one miss in six, and it
+// gained nothing.
 //
 // After a fault its plans are empty, so the step runs to its end, and end_step() reports the fault.
 class MissHandler {
@@ -41,7 +41,7 @@ class MissHandler {
   bool promotes() const { return !misses_.empty() && misses_.front().way == MissWay::kPromoted; }
   void compute(int layer, int rows, ops::Swiglu swiglu, const std::function<void()>& between_tasks = [] {});
   // Says that the layer's misses need neither the CPU nor the link any longer.
-  void stop_serving() { stop_serving(Lock(cache_.mutex)); }
+  void end_misses();
   // Once the device has finished, counts the layers that needed no plan. Throws if the step's results cannot be
   // trusted.
   void end_step();
@@ -51,7 +51,8 @@ class MissHandler {
  private:
   void place_experts(int layer);
   void choose_ways(const Lock& lock, int layer);
-  void divide(const Lock& lock, int layer);
+  void write_plan(const Lock& lock, int layer);
+  void correct_link_rate(const Lock& lock, bool was_late);
   void count_hits(const Lock& lock);
   void stop_serving(const Lock& lock);
   void release(const Lock& lock);
@@ -65,12 +66,12 @@ class MissHandler {
   std::vector<const std::byte*> places_;       // of the missed experts
   std::vector<const std::byte*> cpu_slots_;    // of those that one call computes
   std::optional<ops::DividedExpert> divided_;  // if the plan had a miss that could be
-  double divided_correction_ = 0;              // added to what the rates say that the link should take
+  double link_due_ = 0;                        // when the link should have done the plan's work
 
   // The expert cache's mutex guards these.
   std::vector<ExpertId> held_on_device_;
   std::vector<ExpertId> held_on_host_;
-  std::vector<const std::byte*> held_staging_;
+  std::vector<StagedMatrix> held_staging_;
   bool serving_ = false;
   std::optional<Move> promotion_;
   Step step_;

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "experts/staging_slots.h"
 #include "ops/miss_report.h"
 
 namespace sluice::experts {
@@ -22,7 +23,7 @@ struct Miss {
   int expert = 0;
   int rows = 0;
   MissWay way = MissWay::kCpu;
-  const std::byte* staged = nullptr;  // its down matrix, if the device has that already
+  std::optional<StagedMatrix> staged;  // if the device has its down matrix already
 };
 
 // When the CPU and the link should have finished the work that all the lanes have given them, in seconds.
@@ -31,14 +32,17 @@ struct MissBacklog {
   double link = 0;
 };
 
-// Chooses the ways that let a layer's misses end soonest, and sorts them by way. At most kMostSharedMisses are
-// shared, which include all the staged ones. One may be kPromoted already, and stays so. Returns `backlog` with their
-// work added; the link's begins no sooner than the CPU's. Leaving every miss to the CPU makes decode a tenth slower.
+// Chooses the ways that let a layer's misses end soonest, and sorts them by way, the staged ones last. At most
+// kMostSharedMisses are shared, which include all the staged ones. One may be kPromoted already, and stays so. Returns
+// `backlog` with their work added; the link's begins no sooner than the CPU's. With `will_divide`, it allows for
+// divide_miss(). Leaving every miss to the CPU makes decode a tenth slower.
 MissBacklog split_misses(std::span<Miss> misses, const ops::ExpertShape& shape, const MissRates& rates,
-                         MissBacklog backlog = {});
+                         MissBacklog backlog = {}, bool will_divide = false);
 
-// The part of a shared miss's gate and up that the link should take from the CPU, so that `backlog` ends together. It
-// is negative if the link ends last.
-double part_to_divide(const Miss& miss, const ops::ExpertShape& shape, const MissRates& rates, MissBacklog backlog);
+// Divides a shared miss, if that lets `backlog` end sooner, and then has it end together. The link takes strips of gate
+// and up from the CPU, or the CPU takes strips of a down matrix that is not staged from the link. Returns the device's
+// side of that, without `weights`.
+ops::DividedExpert divide_miss(const Miss& miss, const ops::ExpertShape& shape, const MissRates& rates,
+                               MissBacklog& backlog);
 
 }  // namespace sluice::experts

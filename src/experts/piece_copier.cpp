@@ -18,13 +18,13 @@ std::optional<PieceCopier::Copy> PieceCopier::await_piece() {
 
 uint64_t PieceCopier::send_piece(uint64_t most_bytes) {
   if (!sending_) return 0;
-  const auto& [move, from, to, bytes, staged] = *sending_;
-  const uint64_t over_link = bytes - staged.size();
+  const auto& [move, from, to, bytes, down_offset, staged] = *sending_;
+  const uint64_t over_link = staged ? down_offset + staged->lacking : bytes;
   const uint64_t piece = std::min(most_bytes, over_link - sent_);
   queues_[side_]->copy(to + sent_, from + sent_, piece);
   sent_ += piece;
   if (sent_ < over_link) return piece;
-  if (!staged.empty()) queues_[side_]->copy(to + over_link, staged.data(), staged.size());
+  if (staged) queues_[side_]->copy(to + over_link, staged->memory + staged->lacking, bytes - over_link);
   arriving_[side_] = std::exchange(sending_, std::nullopt);
   return piece;
 }

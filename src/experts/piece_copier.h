@@ -6,6 +6,7 @@
 
 #include "device/device.h"
 #include "experts/directory.h"
+#include "experts/staging_slots.h"
 
 namespace sluice::experts {
 
@@ -21,8 +22,10 @@ class PieceCopier {
     const std::byte* from = nullptr;
     std::byte* to = nullptr;
     uint64_t bytes = 0;
-    // The last bytes may come from within the device instead.
-    std::span<const std::byte> staged;
+    // The expert ends with its down matrix. What the device has of that, from `down_offset` on, need not cross the
+    // link.
+    uint64_t down_offset = 0;
+    std::optional<StagedMatrix> staged;
   };
 
   explicit PieceCopier(const CopyQueues& queues) : queues_(queues) {}

@@ -366,8 +366,8 @@ uint64_t ExpertPrefetcher::await_link(double rate) {
   for (const Stopwatch watch; watch.seconds() < kLongestPauseSeconds; std::this_thread::yield()) {
     help_();
     if (cache_.serving_misses > 0) continue;
-    const std::optional<double> due = cache_.routers.due();
     const double now = cache_.clock.seconds();
+    const std::optional<double> due = cache_.routers.due(now);
     if (!due || rate == 0) break;
     const auto bytes = static_cast<uint64_t>(std::max(*due - std::max(now, link_free_at_), 0.0) * rate);
     if (bytes >= kLeastPieceBytes) return round_up(bytes, kPieceAlignment);
@@ -379,15 +379,15 @@ void ExpertPrefetcher::begin_copy(PieceCopier& copier, const std::optional<Move>
   if (!move) return;
   const auto [from, to] = ends_of(*move);
   const ops::ExpertShape& shape = cache_.layout.layers[cache_.layout.layer_of(move->expert)];
-  const std::byte* staged = move->to_device() ? cache_.staging.hold(move->expert) : nullptr;
-  copier.begin({*move, from, to, shape.bytes(), {staged, staged != nullptr ? shape.down.bytes() : 0}});
+  copier.begin({*move, from, to, shape.bytes(), shape.down_offset(),
+                move->to_device() ? cache_.staging.hold(move->expert) : std::nullopt});
 }
 
 void ExpertPrefetcher::finish_copy(const PieceCopier::Copy& copy) {
   cache_.directory.finish(copy.move);
   ++(copy.move.to_device() ? cache_.counters.promotions : cache_.counters.write_backs);
-  if (!copy.staged.empty()) {
-    cache_.staging.release(copy.staged.data());
+  if (copy.staged) {
+    cache_.staging.release(*copy.staged);
     ++cache_.counters.staged_promotions;
   }
   cache_.changed.notify_all();

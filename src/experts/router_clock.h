@@ -2,7 +2,6 @@
 
 #include <array>
 #include <atomic>
-#include <limits>
 #include <optional>
 
 namespace sluice::experts {
@@ -13,45 +12,37 @@ namespace sluice::experts {
 // Times are in seconds. One thread tells it what the lane does, and any may ask.
 class RouterClock {
  public:
-  // A router has picked, and the layer missed something, or nothing.
-  void picked(double now, bool missed) {
-    if (start_) {
+  void router_picked(double now) {
+    if (usual_ != nullptr) {
       // Moving by a small step follows the median, which a stalled thread does not disturb.
-      double& usual = usual_seconds_[start_->after_misses ? 1 : 0];
-      const double seconds = now - start_->time;
-      usual = usual == 0 ? seconds : usual * (seconds > usual ? kStep : 1 / kStep);
+      const double seconds = now - start_;
+      *usual_ = *usual_ == 0 ? seconds : *usual_ * (seconds > *usual_ ? kStep : 1 / kStep);
     }
-    missed ? stop() : start({now, false});
-  }
-  void misses_ended(double now) { start({now, true}); }
-  // Nothing is known of the next router, as after a step's last.
-  void stop() {
-    start_.reset();
+    usual_ = nullptr;
     due_ = kUnknown;
   }
 
-  std::optional<double> due() const {
+  // The layer missed nothing, and its experts are yet to run, or else its misses have been served.
+  void layer_left_link(double now, bool missed, bool last_of_step) {
+    usual_ = &usual_seconds_[missed ? 1 : 0][last_of_step ? 1 : 0];
+    start_ = now;
+    due_ = *usual_ > 0 ? now + *usual_ : kUnknown;
+  }
+
+  // A router that is long overdue may never come.
+  std::optional<double> due(double now) const {
     const double time = due_;
-    return time == kUnknown ? std::nullopt : std::optional(time);
+    return now > time + kGraceSeconds ? std::nullopt : std::optional(time);
   }
 
  private:
-  static constexpr double kUnknown = std::numeric_limits<double>::infinity();
+  static constexpr double kUnknown = -1;
   static constexpr double kStep = 1.01;
+  static constexpr double kGraceSeconds = 50e-6;
 
-  struct Start {
-    double time = 0;
-    bool after_misses = false;  // the layer's experts are then done, so the next router is nearer
-  };
-
-  void start(const Start& from) {
-    start_ = from;
-    const double usual = usual_seconds_[from.after_misses ? 1 : 0];
-    due_ = usual > 0 ? from.time + usual : kUnknown;
-  }
-
-  std::optional<Start> start_;
-  std::array<double, 2> usual_seconds_{};
+  std::array<std::array<double, 2>, 2> usual_seconds_{};
+  double* usual_ = nullptr;  // the one that is being timed
+  double start_ = 0;
   std::atomic<double> due_ = kUnknown;
 };
 

@@ -20,12 +20,13 @@ StagingSlots::StagingSlots(const ExpertLayout& layout, std::byte* memory) {
   for (int index = 0; index < kCount; ++index) slots_[index].memory = memory + index * slot_bytes;
 }
 
-const std::byte* StagingSlots::hold(ExpertId expert) {
-  const auto slot = std::ranges::find_if(slots_, [&](const Slot& one) { return one.filled && one.expert == expert; });
-  if (slot == slots_.end()) return nullptr;
+std::optional<StagedMatrix> StagingSlots::hold(ExpertId expert) {
+  const auto slot =
+      std::ranges::find_if(slots_, [&](const Slot& one) { return one.lacking != kEmpty && one.expert == expert; });
+  if (slot == slots_.end()) return std::nullopt;
   ++slot->holders;
   slot->last_use = ++uses_;
-  return slot->memory;
+  return StagedMatrix{slot->memory, slot->lacking};
 }
 
 std::byte* StagingSlots::take(ExpertId expert) {
@@ -36,10 +37,10 @@ std::byte* StagingSlots::take(ExpertId expert) {
   return slot.memory;
 }
 
-void StagingSlots::release(const std::byte* memory) {
-  Slot& slot = *std::ranges::find(slots_, memory, &Slot::memory);
+void StagingSlots::release(const StagedMatrix& matrix) {
+  Slot& slot = *std::ranges::find(slots_, matrix.memory, &Slot::memory);
   --slot.holders;
-  slot.filled = true;
+  slot.lacking = std::min(slot.lacking, matrix.lacking);
 }
 
 }  // namespace sluice::experts

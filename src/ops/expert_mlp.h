@@ -103,16 +103,25 @@ enum class ExpertPart {
   kDown,   // `input` is that, and a slot is the address of the down matrix
 };
 
-// An expert whose gated matmul is divided between two calls. A kWhole call, in which the expert has no slot, writes its
-// picks' first `columns` to `inner`. The CPU's kGated call leaves those out.
+// An expert of which one matmul is divided between two calls.
+//
+// For the gated matmul a kWhole call, in which the expert has no slot, writes its picks' first `columns` to `inner`.
+// The CPU's kGated call leaves those out. For the down matmul, each of two kDown calls skips the other's rows of the
+// matrix.
 struct DividedExpert {
   const std::byte* weights = nullptr;  // for the kWhole call
   int32_t expert = 0;
-  int32_t columns = 0;  // a multiple of kDividedColumns, which is 0 if no expert is divided
+  int32_t columns = 0;        // a multiple of kDividedColumns
+  int32_t first_skipped = 0;  // these two are multiples of kDividedRows
+  int32_t end_skipped = 0;
 
   constexpr int columns_of(int any_expert) const { return any_expert == expert ? columns : 0; }
+  constexpr bool skips(int any_expert, int row) const {
+    return any_expert == expert && row >= first_skipped && row < end_skipped;
+  }
 };
 inline constexpr int kDividedColumns = 2 * kHalfStripRows;
+inline constexpr int kDividedRows = 2 * kStripRows;
 
 struct ExpertMlpArgs {
   RowKind kind = RowKind::kDecode;

@@ -16,9 +16,12 @@
 //   expert_mlp     kDown, on plan.down()
 //
 // A picked expert is computed in one of three ways. With a `whole` address, all by the device. With a `down` address,
-// its gated matmul by the host while the device fetches its down matrix to a staging slot, unless it is there. With
-// neither, all by the host. Where that would leave the link idle, one expert with a `down` address is also divided():
-// the device computes the first strips of its gated matmul from host memory, beside its own experts.
+// its gated matmul by the host while the device fetches its down matrix to a staging slot, or what that lacks of it.
+// With neither, all by the host.
+//
+// Where one side would end last, one expert with a `down` address is also divided(). Either the device computes the
+// first strips of its gated matmul from host memory, beside its own experts, or the host computes the first strips of
+// its down matmul, which are then not fetched.
 //
 // Only steps whose misses keep host memory busy promote them. A miss that is hot enough then
 // crosses the link once, to its slot, where it is also computed.
@@ -36,10 +39,11 @@ namespace sluice::ops {
 
 inline constexpr int kMostSharedMisses = 4;  // in one plan
 
-// From pinned memory to the device's, or nothing if `from` is null.
+// From pinned memory to the device's, or nothing if `bytes` is 0.
 struct Fetch {
   const std::byte* from = nullptr;
   std::byte* to = nullptr;
+  uint64_t bytes = 0;
 };
 
 // A view of one array of addresses.
@@ -47,7 +51,7 @@ struct ExpertPlan {
   const std::byte** words = nullptr;
   int experts = 0;
 
-  static constexpr int size(int experts) { return 2 * (experts + kMostSharedMisses + 2); }
+  static constexpr int size(int experts) { return 2 * experts + 3 * (kMostSharedMisses + 2); }
   constexpr size_t bytes() const { return sizeof(*words) * size(experts); }
   constexpr const std::byte** whole() const { return words; }
   constexpr const std::byte** down() const { return words + experts; }
@@ -57,7 +61,8 @@ struct ExpertPlan {
   SLUICE_HOST_DEVICE Fetch* promoted() const { return fetched() + kMostSharedMisses; }
   SLUICE_HOST_DEVICE DividedExpert* divided() const { return reinterpret_cast<DividedExpert*>(promoted() + 1); }
 };
-static_assert(sizeof(Fetch) == 2 * sizeof(std::byte*) && sizeof(DividedExpert) == 2 * sizeof(std::byte*));
+static_assert(sizeof(Fetch) == 3 * sizeof(std::byte*) && sizeof(DividedExpert) == sizeof(Fetch));
+static_assert(ExpertPlan::size(0) % 2 == 0, "a plan is copied two words at a time");
 
 // A pick says which post it is of, since it may reach the host after `posted` does. To keep the two in order would
 // take the device a round trip over the link, while the misses wait.

@@ -45,7 +45,7 @@ struct ExpertCounters {
   int64_t on_cpu = 0;
   int64_t shared = 0;     // in part by the CPU, and in part by the GPU
   int64_t over_link = 0;  // by the GPU, which read them from host memory
-  int64_t divided = 0;    // shared ones of whose gate and up the GPU took some strips too
+  int64_t divided = 0;    // shared ones of which either side took some of the other's strips too
   int64_t staged = 0;     // shared ones whose down matrix the GPU still had from an earlier miss
 
   int64_t extra_lanes = 0;          // that steps have had beyond their first

@@ -21,6 +21,25 @@ TEST(ThreadPool, RunsEachIndexOnceInEveryLoop) {
   }
 }
 
+TEST(ThreadPool, AHelperTakesTasksUnderItsOwnNumber) {
+  ThreadPool pool(1, ThreadPool::kBriefSpin, /*helpers=*/1);
+  std::atomic<bool> ended = false;
+  std::thread helper([&] {
+    for (; !ended; std::this_thread::yield()) pool.help(0);
+  });
+  // Each task waits for the other to begin.
+  std::array<std::atomic<int>, 2> runs_by_thread{};
+  pool.for_each(2, [&](int64_t /*index*/, int thread) {
+    ++runs_by_thread.at(thread);
+    while (runs_by_thread[0] + runs_by_thread[1] < 2) std::this_thread::yield();
+  });
+  ended = true;
+  helper.join();
+  EXPECT_EQ(pool.size(), 2);
+  EXPECT_EQ(runs_by_thread[0], 1);
+  EXPECT_EQ(runs_by_thread[1], 1);
+}
+
 TEST(ThreadPool, PassesOnAFailureAndGoesOnWorking) {
   ThreadPool pool(3);
   EXPECT_TRUE(fails_with([&] { pool.for_each(100, [](int64_t, int) { throw Error("bad piece"); }); }, {"bad piece"}));

@@ -12,6 +12,7 @@
 #include "experts/directory.h"
 #include "experts/forecaster.h"
 #include "experts/miss_split.h"
+#include "experts/router_clock.h"
 #include "experts/staging_slots.h"
 #include "support/labels.h"
 
@@ -272,19 +273,6 @@ TEST(MissSplit, TheCpuTakesWholeExpertsWhileAPromotionCrossesTheLink) {
   EXPECT_EQ(chosen, (std::vector{kPromoted, kCpu, kCpu, kShared}));
 }
 
-TEST(MissSplit, StripsLetTheCpuAndTheLinkEndTogether) {
-  const auto part = [](double cpu, double link) {
-    const MissRates rates{.cpu = cpu, .cpu_more_rows = 300e9, .link = link, .fetch = link};
-    Miss miss{0, 1};
-    const MissBacklog backlog = split_misses({&miss, 1}, kExpert, rates);
-    EXPECT_EQ(miss.way, MissWay::kShared);
-    return part_to_divide(miss, kExpert, rates, backlog);
-  };
-  EXPECT_NEAR(part(96e9, 48e9), 0, 0.01);
-  EXPECT_NEAR(part(72e9, 48e9), 0.1, 0.01);  // the link has 40% of the bytes, and the down matrix is a third
-  EXPECT_LT(part(110e9, 48e9), 0);
-}
-
 TEST(Directory, AStepsSlotsAreNotFilledUntilItEnds) {
   const ExpertLayout layout{std::vector(2, kExpert), 64, 4};
   Directory directory(layout, {.device_slots = 100, .fewest_device_slots = 100, .host_slots = 128});
@@ -321,8 +309,7 @@ TEST(MissSplit, FollowsTheRates) {
 
 TEST(MissSplit, AStagedMissIsSharedAndLeavesTheLinkToOthers) {
   constexpr MissRates kEven{.cpu = 50e9, .cpu_more_rows = 300e9, .link = 50e9, .fetch = 50e9};
-  const std::byte matrix{};
-  std::vector<Miss> misses{{.expert = 0, .rows = 1, .staged = &matrix}, {.expert = 1, .rows = 1}};
+  std::vector<Miss> misses{{.expert = 0, .rows = 1, .staged = StagedMatrix{}}, {.expert = 1, .rows = 1}};
   const MissBacklog ends = split_misses(misses, kExpert, kEven);
   EXPECT_EQ(misses[0].expert, 1);
   EXPECT_EQ(misses[0].way, MissWay::kLink);
@@ -335,22 +322,63 @@ TEST(StagingSlots, KeepTheMatricesThatWereUsedLastAndThoseThatAreHeld) {
   const ExpertLayout layout{{{{WeightFormat::kNvfp4, 128, 64}, {WeightFormat::kNvfp4, 64, 64}}}, 128, 4};
   std::vector<std::byte> memory(StagingSlots::device_bytes(layout));
   StagingSlots slots(layout, memory.data());
-  const std::byte* held = slots.take(0);
-  EXPECT_EQ(slots.hold(0), nullptr) << "it has yet to be filled";
-  const std::byte* used_again = slots.take(1);
-  slots.release(used_again);
+  std::byte* held = slots.take(0);
+  EXPECT_FALSE(slots.hold(0)) << "it has yet to be filled";
+  std::byte* used_again = slots.take(1);
+  slots.release({used_again});
   for (ExpertId expert = 2; expert < layout.experts; ++expert) {
-    const std::byte* slot = slots.take(expert);
+    std::byte* slot = slots.take(expert);
     ASSERT_TRUE(slot != held && slot != used_again) << expert;
-    slots.release(slot);
-    ASSERT_EQ(slots.hold(1), used_again);
-    slots.release(used_again);
+    slots.release({slot});
+    ASSERT_EQ(slots.hold(1).value().memory, used_again);
+    slots.release({used_again});
   }
-  slots.release(held);
-  EXPECT_EQ(slots.hold(0), held);
   const ExpertId oldest_kept = layout.experts - (StagingSlots::kCount - 2);
-  EXPECT_NE(slots.hold(oldest_kept), nullptr);
-  EXPECT_EQ(slots.hold(oldest_kept - 1), nullptr);
+  EXPECT_TRUE(slots.hold(oldest_kept));
+  EXPECT_FALSE(slots.hold(oldest_kept - 1));
+
+  slots.release({held, 512});
+  const StagedMatrix promoted = slots.hold(0).value();
+  EXPECT_EQ(promoted.lacking, 512);
+  slots.release({slots.hold(0).value().memory, 0});
+  slots.release(promoted);
+  EXPECT_EQ(slots.hold(0).value().lacking, 0) << "a miss has fetched the rest meanwhile";
+}
+
+TEST(MissSplit, DividingEndsBothSidesTogether) {
+  for (const double link : {30e9, 70e9}) {
+    const MissRates rates{.cpu = 100e9, .cpu_more_rows = 300e9, .link = link, .fetch = link};
+    std::vector<Miss> misses{{.expert = 5, .rows = 1}};
+    MissBacklog ends = split_misses(misses, kExpert, rates, {}, /*will_divide=*/true);
+    ASSERT_EQ(misses[0].way, MissWay::kShared);
+    const ops::DividedExpert divided = divide_miss(misses[0], kExpert, rates, ends);
+    EXPECT_EQ(divided.expert, 5);
+    EXPECT_EQ(divided.end_skipped > 0, link < rates.cpu / 2);
+    EXPECT_EQ(divided.columns > 0, link > rates.cpu / 2);
+    EXPECT_NEAR(ends.cpu, ends.link, 3e-6);
+    EXPECT_NEAR(ends.cpu, kExpert.bytes() / (rates.cpu + link), 10e-6);
+  }
+}
+
+TEST(RouterClock, ExpectsTheUsualTimeAfterEachKindOfLayer) {
+  RouterClock clock;
+  double now = 0;
+  const auto usual = [](bool missed, bool last) { return (missed ? 1.0 : 2.0) + (last ? 8 : 0); };
+  clock.layer_left_link(now, false, false);
+  EXPECT_FALSE(clock.due(now)) << "it has timed no such layer";
+  clock.router_picked(now += 3);
+  for (int layer = 0; layer < 800; ++layer) {
+    const bool missed = layer % 2 == 1;
+    const bool last = layer % 4 >= 2;
+    clock.layer_left_link(now, missed, last);
+    if (layer > 700) {
+      EXPECT_NEAR(clock.due(now).value() - now, usual(missed, last), usual(missed, last) / 25) << layer;
+      EXPECT_FALSE(clock.due(now + 20)) << "the router is overdue";
+    }
+    const bool stalled = layer % 11 == 10;
+    clock.router_picked(now += stalled ? 500 : usual(missed, last));
+    EXPECT_FALSE(clock.due(now));
+  }
 }
 
 TEST(Lending, TheColdestExpertsGiveWayWhicheverSlotsAreLent) {

@@ -14,8 +14,9 @@ constexpr int kInner = 128;
 constexpr uintptr_t kElsewhere = uintptr_t{1} << 60;  // in no address of the host
 
 void pack_random(const ops::MatrixShape& shape, std::mt19937& random, std::byte* out) {
-  if (is_trellis(shape.format)) {  // any codes will do, and these factors are below 1
-    std::generate_n(out, shape.bytes(), [&] { return static_cast<std::byte>(random() & 0xBB); });
+  if (is_trellis(shape.format) || is_ggml(shape.format)) {  // any codes will do, and these factors are below 1
+    const unsigned mask = is_ggml(shape.format) ? 0x97 : 0xBB;
+    std::generate_n(out, shape.bytes(), [&] { return static_cast<std::byte>(random() & mask); });
     return;
   }
   std::vector<std::byte> codes(shape.rows * ops::stored_code_bytes(shape.format, shape.columns));
@@ -46,7 +47,8 @@ class FaultyQueue final : public device::Queue {
 }  // namespace
 
 RandomExperts::RandomExperts(WeightFormat format) {
-  ops::ExpertShape shape{{format, 2 * kInner, kHidden}, {format, kHidden, kInner}};
+  const int inner = is_ggml(format) ? kHidden : kInner;  // a superblock
+  ops::ExpertShape shape{{format, 2 * inner, kHidden}, {format, kHidden, inner}};
   if (is_trellis(format)) {
     shape.gate_up.modules = {{{kInner, 3}, {kInner, 3}}};
     shape.down.modules = {{{kHidden, 3}}};
@@ -102,7 +104,7 @@ StoreDriver::StoreDriver(ops::Backend& backend, const ExpertLayout& layout)
                    .decode_rows = kRigRows,
                    .hidden_width = kHidden,
                    .widest_input = kHidden,
-                   .expert_width = kInner,
+                   .expert_width = layout.first_shape().inner_width(),
                    .experts = layout.experts,
                    .picks_per_row = layout.picks_per_row,
                    .kv_heads = 1,

@@ -378,11 +378,27 @@ TEST_P(PollingStore, LanesPromoteMissesAsTheyFetchThem) {
 }
 
 TEST_P(PollingStore, ALinkAsFastAsTheCpuTakesStripsOfGateAndUp) {
-  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8}) {
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8, WeightFormat::kQ4K}) {
     choose_format(format);
     offload(kFewestOnDevice, MissRates{.cpu = 1, .cpu_more_rows = 4, .link = 1, .fetch = 1});
     for (int round = 0; round < 30; ++round) step(1 + round % 3 * 4);
     EXPECT_GT(store_->counters().divided, 10) << name_of(format);
+    store_.reset();
+  }
+}
+
+// The matrices that such misses leave staged lack those strips, which later misses and promotions must bring.
+TEST_P(PollingStore, ACpuThatOutrunsTheLinkTakesStripsOfDown) {
+  for (const WeightFormat format : {WeightFormat::kNvfp4, WeightFormat::kMxfp8, WeightFormat::kQ4K}) {
+    choose_format(format);
+    // With the link's rate for whole experts at 0, no strips of gate and up can be counted.
+    offload(kFewestOnDevice, MissRates{.cpu = 1, .cpu_more_rows = 4, .fetch = 0.35});
+    const auto least = [this] {
+      const ExpertCounters done = store_->counters();
+      return std::min({done.divided, done.staged, done.staged_promotions});
+    };
+    for (int round = 0; round < 3000 && least() < 10 && !HasFatalFailure(); ++round) step(1 + round % 4 / 3 * 4);
+    EXPECT_GE(least(), 10) << name_of(format);
     store_.reset();
   }
 }

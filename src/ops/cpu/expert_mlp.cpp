@@ -13,8 +13,9 @@ namespace {
 // A lone miss is one expert for all the threads, so tasks are short enough to end together.
 constexpr int kIntegerTaskStrips = 2;
 constexpr int kQuantizeTaskTiles = 8;
-static_assert(kWidthMultiple % (2 * kIntegerTaskStrips * kStripRows) == 0);
+static_assert(kWidthMultiple % (kIntegerTaskStrips * kStripRows) == 0);
 static_assert(kDividedColumns % (kIntegerTaskStrips * kHalfStripRows) == 0);
+static_assert(kDividedRows % (kIntegerTaskStrips * kStripRows) == 0);
 
 struct Batch {
   const std::byte* expert = nullptr;
@@ -182,7 +183,7 @@ void quantize_rows(const Workspace& work, WeightFormat format, View<const Bf16> 
   });
 }
 
-// Computes the gated matmul's columns for which wanted(expert, column) holds.
+// Computes the outputs for which wanted(expert, whether the matmul is the gated one, output) holds.
 template <typename Wanted>
 void run_in_integers(const Workspace& work, const ExpertMlpArgs& args, const Wanted& wanted) {
   BumpAllocator allocator(work.memory);
@@ -198,11 +199,9 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args, const Wan
                                  [&](int32_t expert) { return args.slots[expert] != nullptr; });
     };
     quantize_rows(work, stage.weights.shape.format, stage.input, served, quantized);
-    // The down matrix has shorter strips.
     const bool gated = stage.output == LinearOutput::kSwiglu;
-    const int strips = gated ? kIntegerTaskStrips : 2 * kIntegerTaskStrips;
     const auto task = [&](Matmul matmul, std::span<const int32_t> picks, int /*thread*/) {
-      if (gated && !wanted(args.picks[picks.front()], matmul.first_strip * kHalfStripRows)) return;
+      if (!wanted(args.picks[picks.front()], gated, matmul.first_strip * (gated ? kHalfStripRows : kStripRows))) return;
       std::array<const Tile*, kGemvRows> inputs{};
       std::array<std::byte*, kGemvRows> outs{};
       for (size_t i = 0; i < picks.size(); ++i) {
@@ -212,7 +211,7 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args, const Wan
       matmul.outs = outs.data();
       kernel(matmul, inputs.data());
     };
-    for_each_part(work, batches, stage, offset, strips, task);
+    for_each_part(work, batches, stage, offset, kIntegerTaskStrips, task);
   };
   const auto run_stage = [&](const LinearArgs& stage, size_t offset, QuantizedTile* quantized) {
     if (has_block_values(stage.weights.shape.format))
@@ -233,7 +232,9 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args, const Wan
 
 void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
   const DividedExpert divided = args.divided != nullptr ? *args.divided : DividedExpert{};
-  run_in_integers(work, args, [&](int expert, int column) { return column >= divided.columns_of(expert); });
+  run_in_integers(work, args, [&](int expert, bool gated, int output) {
+    return gated ? output >= divided.columns_of(expert) : !divided.skips(expert, output);
+  });
   if (args.part != ExpertPart::kWhole || divided.columns == 0) return;
   std::vector<const std::byte*> slots(args.experts);
   slots[divided.expert] = divided.weights;
@@ -241,7 +242,8 @@ void run_in_integers(const Workspace& work, const ExpertMlpArgs& args) {
   first_strips.part = ExpertPart::kGated;
   first_strips.slots = slots.data();
   first_strips.out = args.inner;
-  run_in_integers(work, first_strips, [&](int /*expert*/, int column) { return column < divided.columns; });
+  run_in_integers(work, first_strips,
+                  [&](int /*expert*/, bool /*gated*/, int column) { return column < divided.columns; });
 }
 
 void multiply_as_tensor_core(const Workspace& work, const GridArrays& arrays, std::span<const Batch> batches,

@@ -25,8 +25,8 @@ bool await_host(const MissReportArgs& args, uint32_t& counter) {
   return state.timed_out == 0;
 }
 
-void fetch(const MissReportArgs& args, const Fetch& ends, size_t bytes) {
-  if (ends.from != nullptr && await_host(args, args.host.signals->started)) std::copy_n(ends.from, bytes, ends.to);
+void fetch(const MissReportArgs& args, const Fetch& part) {
+  if (part.bytes > 0 && await_host(args, args.host.signals->started)) std::copy_n(part.from, part.bytes, part.to);
 }
 
 }  // namespace
@@ -62,13 +62,13 @@ void receive_plan(const MissReportArgs& args) {
   if (args.device.state->asked == 0) return;
   std::memset(plan.words, 0, plan.bytes());
   if (await_host(args, args.host.signals->planned)) std::memcpy(plan.words, args.host.plan.words, plan.bytes());
-  fetch(args, *plan.promoted(), args.work.shape.bytes());
+  fetch(args, *plan.promoted());
 }
 
 void collect_picks(const MissReportArgs& args) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
-  for (const Fetch& matrix : std::span(plan.fetched(), kMostSharedMisses)) fetch(args, matrix, work.shape.down.bytes());
+  for (const Fetch& matrix : std::span(plan.fetched(), kMostSharedMisses)) fetch(args, matrix);
   std::atomic_ref(args.host.signals->whole_done) = args.device.state->posts;
   for (int pick = 0; pick < work.rows * work.picks_per_row; ++pick) {
     const auto copy_row = [pick](const Bf16* from, Bf16* to, int width, int first = 0) {
@@ -80,6 +80,9 @@ void collect_picks(const MissReportArgs& args) {
     if (work.is_adapted()) copy_row(args.host.inner, work.inner, work.shape.inner_width());
     if (plan.down()[expert] != nullptr) {
       copy_row(args.host.inner, args.device.inner, work.shape.inner_width(), plan.divided()->columns_of(expert));
+      const int width = work.shape.hidden_width();
+      if (plan.divided()->expert == expert)
+        std::copy_n(row_of(args.host.out, pick, width), plan.divided()->end_skipped, row_of(work.out, pick, width));
     } else {
       copy_row(args.host.out, work.out, work.shape.hidden_width());
     }

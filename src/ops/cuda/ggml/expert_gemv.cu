@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kWarps = kExpertAccumulators / 4;
 constexpr int kStrips = 2;
+static_assert(kStrips * kHalfStripRows == kDividedColumns && kStrips * kStripRows == kDividedRows);
 constexpr int kHelperThreads = 256;
 static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
 static_assert(kStrips * kHalfStripRows == ggml::kCellColumns, "a thread block makes one cell of the down GEMV's input");

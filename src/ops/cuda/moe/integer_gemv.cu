@@ -14,7 +14,7 @@ constexpr int kTileBlocks = kTileColumns / kNvfp4Block;
 static_assert(kRowsPerExpertRead == kWarps, "one warp finishes each pick");
 static_assert(kWarps * kTileBlocks == kExpertAccumulators, "each accumulator is in one lane");
 static_assert(kStrips * kHalfStripRows == kNvfp4Block, "a thread block makes one block of the down GEMV's input");
-static_assert(kStrips * kHalfStripRows == kDividedColumns);
+static_assert(kStrips * kHalfStripRows == kDividedColumns && kStrips * kStripRows == kDividedRows);
 
 struct Scratch {
   Scratch(BumpAllocator& allocator, int rows, int picks_per_row, int hidden_width, int inner_width)

@@ -1,6 +1,8 @@
 // The device's side of ops/miss_report.h. Whatever the host may have written since the kernel began is read past every
 // cache.
 
+#include <climits>
+
 #include "ops/cuda/launch.cuh"
 #include "ops/cuda/ptx.cuh"
 
@@ -166,31 +168,37 @@ __device__ __forceinline__ void await_turn(const MissReportArgs& args) {
   ask_from_first_block(args, args.device.state->started, [&] { await_host(args, args.host.signals->started); });
 }
 
-// All the blocks together fetch bytes [first, end). Returns whether there was anything to fetch.
-// Plain loads fill the link, so neither the copy engine nor bulk copies are quicker.
-__device__ __forceinline__ bool fetch(const MissReportArgs& args, const Fetch* ends, bool awaits_turn, size_t first,
-                                      size_t end) {
-  const Address from = __ldcg(reinterpret_cast<const Address*>(&ends->from));
-  const Address to = __ldcg(reinterpret_cast<const Address*>(&ends->to));
-  if (from == 0) return false;
+// A lane that is alone fetches the first half of each down matrix beside its gated matmul, which its down matmul then
+// waits for, and the second beside that. With other lanes, its waiting blocks would keep theirs off the GPU.
+enum class Part { kAll, kFirstHalf, kSecondHalf };
+
+// All the blocks together. Returns whether there was anything to fetch. Plain loads fill the link, so neither the copy
+// engine nor bulk copies are quicker.
+__device__ __forceinline__ bool fetch(const MissReportArgs& args, const Fetch* what, Part part, bool awaits_turn) {
+  const Address* words = reinterpret_cast<const Address*>(what);
+  const auto* from = reinterpret_cast<const uint4*>(__ldcg(words));
+  auto* to = reinterpret_cast<uint4*>(__ldcg(words + 1));
+  const auto chunks = static_cast<int>(__ldcg(words + 2) / sizeof(uint4));
+  if (chunks == 0) return false;
   if (awaits_turn) await_turn(args);
-  copy_chunks(reinterpret_cast<void*>(to + first), reinterpret_cast<const void*>(from + first),
-              static_cast<int>((end - first) / sizeof(uint4)), blockIdx.x * kFetchThreads + threadIdx.x,
-              kFetchBlocks * kFetchThreads, [](const uint4* chunk) { return load_streaming(chunk); });
+  const int half = chunks / (2 * kFetchThreads) * kFetchThreads;
+  const int first = part == Part::kSecondHalf ? half : 0;
+  copy_chunks(to + first, from + first, (part == Part::kFirstHalf ? half : chunks) - first,
+              blockIdx.x * kFetchThreads + threadIdx.x, kFetchBlocks * kFetchThreads,
+              [](const uint4* chunk) { return load_streaming(chunk); });
   return true;
 }
 
-__device__ __forceinline__ void fetch_down_matrices(const MissReportArgs& args, size_t first, size_t end) {
+__device__ __forceinline__ void fetch_down_matrices(const MissReportArgs& args, Part part) {
 #pragma unroll 1
   for (int index = 0; index < kMostSharedMisses; ++index) {
-    if (!fetch(args, args.device.plan.fetched() + index, index == 0, first, end)) break;
+    if (!fetch(args, args.device.plan.fetched() + index, part, index == 0)) break;
   }
 }
 
 // The post is at least two kernels old, and so are the last readers of the plan and the staging slots. So the plan is
-// received while the kernel before this one runs, and `early_bytes` of each matrix are fetched beside the next ones.
-__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
-    receive_kernel(MissReportArgs args, size_t expert_bytes, size_t early_bytes) {
+// received while the kernel before this one runs.
+__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm) receive_kernel(MissReportArgs args) {
   if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
   ask_from_first_block(args, args.device.state->planned, [&] {
     const bool answered = await_host(args, args.host.signals->planned);
@@ -200,29 +208,30 @@ __global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
     __threadfence();
     __syncthreads();
   });
-  if (fetch(args, args.device.plan.promoted(), true, 0, expert_bytes)) {
+  if (fetch(args, args.device.plan.promoted(), Part::kAll, true)) {
     __threadfence();  // the next kernels may read these weights before they wait
     __syncthreads();
   }
   pdl_release();
-  if (early_bytes > 0) fetch_down_matrices(args, 0, early_bytes);
+  if (args.alone) fetch_down_matrices(args, Part::kFirstHalf);
   pdl_wait_only();
 }
 
-__device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width, int first = 0) {
+// Columns [first, end) of a row, or to its end.
+__device__ __forceinline__ void copy_row(Bf16* to, const Bf16* from, size_t row, int width, int first = 0,
+                                         int end = INT_MAX) {
   const size_t start = row * width + first;
-  copy_chunks(to + start, from + start, (width - first) / kValuesPerChunk, threadIdx.x, kFetchThreads,
+  copy_chunks(to + start, from + start, (min(end, width) - first) / kValuesPerChunk, threadIdx.x, kFetchThreads,
               [](const uint4* chunk) { return __ldcv(chunk); });
 }
 
 // Nothing else uses the plan's staging slots until this layer's down matmul, and the plan is several kernels
 // old. So the fetch starts while the device's own experts finish, although it writes.
-__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
-    collect_kernel(MissReportArgs args, size_t down_bytes, size_t early_bytes) {
+__global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm) collect_kernel(MissReportArgs args) {
   const ExpertMlpArgs& work = args.work;
   const ExpertPlan plan = args.device.plan;
   if (__ldcg(&args.device.state->asked) == 0) return pdl_release_then_wait();
-  fetch_down_matrices(args, early_bytes, down_bytes);
+  fetch_down_matrices(args, args.alone ? Part::kSecondHalf : Part::kAll);
   __threadfence();  // the down matmul may read these weights before it waits
   __syncthreads();
   pdl_wait_only();
@@ -231,26 +240,28 @@ __global__ void __launch_bounds__(kFetchThreads, kFetchBlocksPerSm)
   // With other lanes, the next kernel is held back while this one waits, or its blocks would keep theirs off the GPU.
   if (args.alone) pdl_release();
   bool answered = false;
-  for (int pick = blockIdx.x; pick < work.rows * work.picks_per_row; pick += kFetchBlocks) {
+  // A pick's two rows have a block each, so that they cross the link together.
+  for (int task = blockIdx.x; task < 2 * work.rows * work.picks_per_row; task += kFetchBlocks) {
+    const int pick = task / 2;
     const int expert = __ldcg(work.picks + pick);
     if (expert >= args.own_experts || __ldcg(addresses(plan.whole()) + expert) != 0) continue;
     const bool shared = __ldcg(addresses(plan.down()) + expert) != 0;
-    const int first = __ldcg(&plan.divided()->expert) == expert ? __ldcg(&plan.divided()->columns) : 0;
+    const bool divided = __ldcg(&plan.divided()->expert) == expert;
+    const int first_inner = divided ? __ldcg(&plan.divided()->columns) : 0;
+    const int end_out = !shared ? INT_MAX : divided ? __ldcg(&plan.divided()->end_skipped) : 0;
+    const bool of_out = task % 2 == 0;
+    if (of_out ? end_out == 0 : !shared && !work.is_adapted()) continue;
     if (!answered && !await_host(args, args.host.signals->finished)) return report_time_out(args);
     answered = true;
     pdl_release();
-    if (work.is_adapted()) copy_row(work.inner, args.host.inner, pick, work.shape.inner_width());
-    if (shared) {
-      copy_row(args.device.inner, args.host.inner, pick, work.shape.inner_width(), first);
-    } else {
-      copy_row(work.out, args.host.out, pick, work.shape.hidden_width());
+    if (of_out) {
+      copy_row(work.out, args.host.out, pick, work.shape.hidden_width(), 0, end_out);
+      continue;
     }
+    if (work.is_adapted()) copy_row(work.inner, args.host.inner, pick, work.shape.inner_width());
+    if (shared) copy_row(args.device.inner, args.host.inner, pick, work.shape.inner_width(), first_inner);
   }
 }
-
-// The device's own down matmul waits for the early bytes, and runs beside the rest. With other lanes, its waiting
-// blocks would keep theirs off the GPU.
-size_t early_bytes_of(const MissReportArgs& args) { return args.alone ? args.work.shape.down.bytes() / 2 : 0; }
 
 }  // namespace
 
@@ -259,12 +270,11 @@ void post_picks(const Context& context, const MissReportArgs& args, bool input_s
 }
 
 void receive_plan(const Context& context, const MissReportArgs& args) {
-  launch(context, receive_kernel, {kFetchBlocks, kFetchThreads}, args, args.work.shape.bytes(), early_bytes_of(args));
+  launch(context, receive_kernel, {kFetchBlocks, kFetchThreads}, args);
 }
 
 void collect_picks(const Context& context, const MissReportArgs& args) {
-  launch(context, collect_kernel, {kFetchBlocks, kFetchThreads}, args, args.work.shape.down.bytes(),
-         early_bytes_of(args));
+  launch(context, collect_kernel, {kFetchBlocks, kFetchThreads}, args);
 }
 
 }  // namespace sluice::ops::cuda

@@ -95,6 +95,11 @@ SLUICE_DEVICE PickGroup<kPicks> find_group(const ExpertMlpArgs& args, bool gated
     group.divided = static_cast<int>(blockIdx.x) * kDividedColumns < divided.columns_of(expert);
     if (group.divided) group.slot = weights;
   }
+  if (group.slot != nullptr && args.part == ExpertPart::kDown && args.divided != nullptr) {
+    const DividedExpert divided{nullptr, __ldcg(&args.divided->expert), 0, __ldcg(&args.divided->first_skipped),
+                                __ldcg(&args.divided->end_skipped)};
+    if (divided.skips(expert, static_cast<int>(blockIdx.x) * kDividedRows)) group.slot = nullptr;
+  }
   if (group.slot == nullptr) group.count = 0;
   return group;
 }
