@@ -248,7 +248,7 @@ std::optional<Move> Directory::promote() {
 }
 
 std::optional<Move> Directory::promote_miss(ExpertId expert) {
-  return places_[expert].moving ? std::nullopt : promote(expert, kLeastGain);
+  return places_[expert].moving ? std::nullopt : promote(expert, std::min(least_gain_, kLeastBusyGain));
 }
 
 std::optional<ExpertId> Directory::coldest_clean_for(ExpertId taker) {

@@ -17,6 +17,7 @@ const ops::DividedExpert* divided_expert(const ops::MissReportArgs& layer) {
 void run_whole_experts(ops::Backend& backend, const ops::MissReportArgs& layer) {
   ops::ExpertMlpArgs args = layer.work;
   args.slots = layer.device.plan.whole();
+  args.beside_lanes = !layer.alone;
   args.divided = divided_expert(layer);
   if (args.divided != nullptr) args.inner = layer.device.inner;
   backend.expert_mlp(args);
@@ -127,7 +128,7 @@ class PollingChannel final : public MissChannel {
       if (lane.on_link && std::atomic_ref(lane.signals.whole_done) == lane.planned) {
         lane.on_link = false;
         end_layer(lane.layer, /*missed=*/true);
-        lane.handler.end_misses();
+        lane.handler.stop_serving();
       }
       if (std::atomic_ref passed(lane.signals.passed); passed != 0) {
         cache_.routers.router_picked(cache_.clock.seconds());
@@ -205,7 +206,7 @@ class BlockingChannel final : public MissChannel {
 
     handler_.compute(layer.layer, work.rows, work.swiglu);
     // The link's share was sized to end at about the same time.
-    if (handler_.needs_cpu()) handler_.end_misses();
+    if (handler_.needs_cpu()) handler_.stop_serving();
     if (handler_.misses().empty()) return;
     for (ptrdiff_t pick = 0; pick < ptrdiff_t{work.rows} * work.picks_per_row; ++pick) {
       const auto upload = [&](Bf16* to, const Bf16* from, int width) {

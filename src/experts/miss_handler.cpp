@@ -11,6 +11,7 @@ namespace {
 
 // The link's rate beside the CPU drifts with the machine's other work, and in a miss it can be a third below what
 // start-up measured. So it is moved a step after each miss, until the link is late for half of them.
+// Overrating the link by a quarter costs four streams a tenth of their speed, and underrating it costs next to nothing.
 constexpr double kLinkStep = 1 + 1.0 / 128;
 constexpr double kLeastLinkFactor = 0.5;
 constexpr double kMostLinkFactor = 1.25;
@@ -95,8 +96,13 @@ void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
   const auto id_of = [&](const Miss& miss) { return cache_.layout.id(layer, miss.expert); };
   const double now = cache_.clock.seconds();
   const MissBacklog backlog{std::max(cache_.backlog.cpu, now), cache_.backlog.link};
-  // A promotion puts the link behind, and the CPU takes whole experts until it has caught up.
-  if (step_.promotes_misses && rates_.fetch > 0 && backlog.link <= backlog.cpu) {
+  MissRates rates = rates_;
+  const double link_factor = cache_.link_factor * (step_.link_is_busy ? 0.5 : 1);
+  rates.link *= link_factor;
+  rates.fetch *= link_factor;
+  // A promotion puts the link behind, and the CPU takes whole experts until it has nearly caught up.
+  if (step_.promotes_misses && rates.fetch > 0 &&
+      backlog.link <= backlog.cpu + static_cast<double>(shape.down.bytes()) / rates.fetch) {
     Miss& hottest =
         *std::ranges::max_element(misses_, {}, [&](const Miss& miss) { return cache_.directory.heat()[id_of(miss)]; });
     promotion_ = cache_.directory.promote_miss(id_of(hottest));
@@ -107,15 +113,10 @@ void MissHandler::choose_ways(const Lock& /*lock*/, int layer) {
       miss.staged = cache_.staging.hold(id_of(miss));
     staged += miss.staged ? 1 : 0;
   }
-  MissRates rates = rates_;
-  const double link_factor = cache_.link_factor * (step_.link_is_busy ? 0.5 : 1);
-  rates.link *= link_factor;
-  rates.fetch *= link_factor;
   const bool divides = step_.divides && !buffers_.signals->adapted && shape.divides();
   cache_.backlog = split_misses(misses_, shape, rates, backlog, divides);
   const auto shared = std::ranges::find(misses_, MissWay::kShared, &Miss::way);
   if (divides && shared != misses_.end()) divided_ = divide_miss(*shared, shape, rates, cache_.backlog);
-  link_due_ = cache_.backlog.link;
 }
 
 void MissHandler::write_plan(const Lock& /*lock*/, int layer) {
@@ -192,21 +193,15 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
   } catch (const std::exception& error) {
     record_fault(error.what());
   }
-  if (!divided_) return;
+  if (divided_ || (step_.promotes_misses && !promotes() && misses_.front().way != MissWay::kCpu)) correct_link_rate();
+}
+
+// As the CPU ends a plan whose link was meant to end with it.
+void MissHandler::correct_link_rate() {
   const bool link_ended = std::atomic_ref(buffers_.signals->whole_done) == std::atomic_ref(buffers_.signals->posted);
-  correct_link_rate(Lock(cache_.mutex), !link_ended);
-}
-
-void MissHandler::end_misses() {
   const Lock lock(cache_.mutex);
-  // Steps that promote misses divide none, but show how long the link takes.
-  if (serving_ && promotes() && !needs_cpu()) correct_link_rate(lock, cache_.clock.seconds() > link_due_);
-  stop_serving(lock);
-}
-
-void MissHandler::correct_link_rate(const Lock& /*lock*/, bool was_late) {
   cache_.link_factor =
-      std::clamp(cache_.link_factor * (was_late ? 1 / kLinkStep : kLinkStep), kLeastLinkFactor, kMostLinkFactor);
+      std::clamp(cache_.link_factor * (link_ended ? kLinkStep : 1 / kLinkStep), kLeastLinkFactor, kMostLinkFactor);
 }
 
 void MissHandler::stop_serving(const Lock& lock) {

@@ -41,7 +41,7 @@ class MissHandler {
   bool promotes() const { return !misses_.empty() && misses_.front().way == MissWay::kPromoted; }
   void compute(int layer, int rows, ops::Swiglu swiglu, const std::function<void()>& between_tasks = [] {});
   // Says that the layer's misses need neither the CPU nor the link any longer.
-  void end_misses();
+  void stop_serving() { stop_serving(Lock(cache_.mutex)); }
   // Once the device has finished, counts the layers that needed no plan. Throws if the step's results cannot be
   // trusted.
   void end_step();
@@ -52,7 +52,7 @@ class MissHandler {
   void place_experts(int layer);
   void choose_ways(const Lock& lock, int layer);
   void write_plan(const Lock& lock, int layer);
-  void correct_link_rate(const Lock& lock, bool was_late);
+  void correct_link_rate();
   void count_hits(const Lock& lock);
   void stop_serving(const Lock& lock);
   void release(const Lock& lock);
@@ -66,7 +66,6 @@ class MissHandler {
   std::vector<const std::byte*> places_;       // of the missed experts
   std::vector<const std::byte*> cpu_slots_;    // of those that one call computes
   std::optional<ops::DividedExpert> divided_;  // if the plan had a miss that could be
-  double link_due_ = 0;                        // when the link should have done the plan's work
 
   // The expert cache's mutex guards these.
   std::vector<ExpertId> held_on_device_;

@@ -17,7 +17,7 @@ constexpr uint64_t kPieceBytes = kMiB;
 constexpr uint64_t kLeastPieceBytes = kMiB / 4;
 constexpr uint64_t kPieceAlignment = 4096;
 // The part of the link's rate that each direction gets when both are in use.
-constexpr double kDuplexRate = 0.7;
+constexpr double kDuplexRate = 0.85;
 // A promotion pauses while misses are served, which gains a tenth on a 40 GB/s link. But with many streams there is
 // always a miss, and promotions must still be made.
 constexpr double kLongestPauseSeconds = 1e-3;

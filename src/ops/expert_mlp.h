@@ -145,6 +145,7 @@ struct ExpertMlpArgs {
 
   // In the device's memory, like the slots. Only for decode with no adapter.
   const DividedExpert* divided = nullptr;
+  bool beside_lanes = false;  // other lanes' kernels may be waiting on the device meanwhile
 
   constexpr bool is_adapted() const { return update != nullptr && part != ExpertPart::kDown; }
 };

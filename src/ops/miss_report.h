@@ -23,8 +23,8 @@
 // first strips of its gated matmul from host memory, beside its own experts, or the host computes the first strips of
 // its down matmul, which are then not fetched.
 //
-// Only steps whose misses keep host memory busy promote them. A miss that is hot enough then
-// crosses the link once, to its slot, where it is also computed.
+// Only steps whose misses keep host memory busy promote them. A miss that is hot enough then crosses the link once, to
+// its slot, where it is also computed.
 //
 // The host serves one lane at a time. A fetch that did not wait for its lane's turn would slow the one being served.
 // A lane that is alone need not wait, and may fetch from receive_plan on.

@@ -83,16 +83,9 @@ SLUICE_DEVICE float own_output_scale(const Matrix& matrix, int first_strip) {
 // The tiles that a warp loads ahead, so that each format has about as many bytes in flight.
 constexpr int depth_of(WeightFormat format) { return code_bits(format) <= 4 ? 3 : 16 / code_bits(format); }
 
-// One row's 768 blocks must be one wave, or they take 60% longer. With six to an SM, Hopper has no room for them beside
-// a lane that waits for its misses. Only NVFP4 fits seven without spilling.
-constexpr int blocks_per_sm(WeightFormat format, int picks) {
-  if (picks > 1) return 4;
-  return format == WeightFormat::kNvfp4 ? 7 : 6;
-}
-
 // Without kAdapted there is no update. Only NVFP4 is worth such kernels of its own.
-template <WeightFormat kFormat, bool kGated, int kPicks, bool kAdapted>
-__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm(kFormat, kPicks))
+template <WeightFormat kFormat, bool kGated, int kPicks, bool kAdapted, int kBlocksPerSm = kPicks == 1 ? 6 : 4>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm)
     expert_gemv_kernel(ExpertMlpArgs args, Scratch scratch, size_t offset, float inner_factor, bool beside) {
   constexpr int kDepth = depth_of(kFormat);
   __shared__ union {
@@ -178,6 +171,12 @@ template <WeightFormat kFormat, bool kGated, bool kAdapted = kGated>
 auto kernel_for(const ExpertMlpArgs& args) {
   if constexpr (kAdapted && kFormat == WeightFormat::kNvfp4) {
     if (!args.is_adapted()) return kernel_for<kFormat, kGated, false>(args);
+  }
+  // One row's 768 blocks must be one wave, or they take 60% longer. With six to an SM, Hopper has no room for them
+  // beside a lane that waits for its misses. Seven spread less evenly, which costs 8%, and only NVFP4 fits them without
+  // spilling.
+  if constexpr (!kAdapted && kFormat == WeightFormat::kNvfp4) {
+    if (args.rows == 1 && args.beside_lanes) return expert_gemv_kernel<kFormat, kGated, 1, false, 7>;
   }
   return args.rows == 1 ? expert_gemv_kernel<kFormat, kGated, 1, kAdapted>
                         : expert_gemv_kernel<kFormat, kGated, kRowsPerExpertRead, kAdapted>;
