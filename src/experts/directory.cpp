@@ -304,7 +304,10 @@ std::optional<Move> Directory::write_back(int end_layer, bool only_urgent) {
     const bool evicts_useful = !next_evicted || heat_[*next_evicted] >= heat_[*coldest] + least_gain_ / 2;
     const float least_gain = only_urgent ? kUrgentGain : evicts_useful ? least_gain_ : gain_factor_ * kHostCopyGain;
     if (heat_[*hottest] < heat_[*coldest] + least_gain) continue;
-    return begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
+    Move move = begin(Move::Kind::kWriteBack, *coldest, std::exchange((*this)[*hottest].host, kNoSlot));
+    // With no time between misses, promotions would run out of clean experts to evict.
+    move.urgent = least_gain_ >= kLeastBusyGain && heat_[*hottest] - heat_[*coldest] >= gain_factor_ * kUrgentGain;
+    return move;
   }
   return std::nullopt;
 }

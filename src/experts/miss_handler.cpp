@@ -193,7 +193,7 @@ void MissHandler::compute(int layer, int rows, ops::Swiglu swiglu, const std::fu
   } catch (const std::exception& error) {
     record_fault(error.what());
   }
-  if (divided_ || (step_.promotes_misses && !promotes() && misses_.front().way != MissWay::kCpu)) correct_link_rate();
+  if (divided_) correct_link_rate();
 }
 
 // As the CPU ends a plan whose link was meant to end with it.

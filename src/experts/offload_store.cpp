@@ -148,7 +148,7 @@ class OffloadStore final : public ExpertStore {
                                  .ranked = size.ranked,
                                  .link_is_busy = in_prefill_ && !cpu_shares_,
                                  .promotes_misses = lanes >= kFewestPromotingLanes && busy && !in_prefill_,
-                                 .divides = lanes < kFewestPromotingLanes && !in_prefill_ && can_be_captured()};
+                                 .divides = !in_prefill_ && can_be_captured()};
     for (MissHandler& handler : handlers_) handler.begin_step(step);
     if (slot_table_) slot_table_->begin_step(in_prefill_, lanes);
     channel_->begin_step(lanes);

@@ -15,6 +15,8 @@ namespace {
 // also costs the link 4, so smaller ones would promote less.
 constexpr uint64_t kPieceBytes = kMiB;
 constexpr uint64_t kLeastPieceBytes = kMiB / 4;
+// About a layer's time. A step's own copies share the copy engine, and must not queue behind more.
+constexpr uint64_t kLargestPieceBytes = 7 * kMiB;
 constexpr uint64_t kPieceAlignment = 4096;
 // The part of the link's rate that each direction gets when both are in use.
 constexpr double kDuplexRate = 0.85;
@@ -355,6 +357,10 @@ void ExpertPrefetcher::rebalance(Lock& lock) {
 // Returns how long they should take.
 double ExpertPrefetcher::send_pieces(PieceCopier& up, PieceCopier& down) {
   if (up.wants_copy() && down.wants_copy()) return 0;
+  if (down.is_urgent() && !up.is_urgent() && cache_.serving_misses > 0) {
+    down.send_piece(kPieceBytes);
+    return 0;
+  }
   const double rate = link_rate_ * (up.wants_copy() || down.wants_copy() ? 1 : kDuplexRate);
   const uint64_t most = up.is_urgent() ? kPieceBytes : await_link(rate);
   const uint64_t sent = std::max(up.send_piece(most), down.send_piece(most));
@@ -370,6 +376,7 @@ uint64_t ExpertPrefetcher::await_link(double rate) {
     const std::optional<double> due = cache_.routers.due(now);
     if (!due || rate == 0) break;
     const auto bytes = static_cast<uint64_t>(std::max(*due - std::max(now, link_free_at_), 0.0) * rate);
+    if (bytes > kLargestPieceBytes) break;
     if (bytes >= kLeastPieceBytes) return round_up(bytes, kPieceAlignment);
   }
   return kPieceBytes;

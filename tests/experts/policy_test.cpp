@@ -273,6 +273,22 @@ TEST(MissSplit, TheCpuTakesWholeExpertsWhileAPromotionCrossesTheLink) {
   EXPECT_EQ(chosen, (std::vector{kPromoted, kCpu, kCpu, kShared}));
 }
 
+TEST(Directory, AWriteBackIsUrgentOnlyIfItGainsMuchAndMissesLeaveItNoTime) {
+  const auto is_urgent = [](float gain, double miss_fraction) {
+    const ExpertLayout layout{std::vector(2, kExpert), 64, 4};
+    Directory directory(layout, {.device_slots = 100, .fewest_device_slots = 100, .host_slots = 100});
+    while (const std::optional<Move> move = directory.promote()) directory.finish(*move);
+    std::vector<float> heat(layout.id_count());
+    for (ExpertId id = 0; id < layout.id_count(); ++id) heat[id] = directory[id].on_host() ? gain : 0;
+    directory.warm(heat);
+    directory.set_miss_fraction(miss_fraction);
+    return directory.write_back().value().urgent;
+  };
+  EXPECT_TRUE(is_urgent(20, 0.9));
+  EXPECT_FALSE(is_urgent(4, 0.9));
+  EXPECT_FALSE(is_urgent(20, 0.3));
+}
+
 TEST(Directory, AStepsSlotsAreNotFilledUntilItEnds) {
   const ExpertLayout layout{std::vector(2, kExpert), 64, 4};
   Directory directory(layout, {.device_slots = 100, .fewest_device_slots = 100, .host_slots = 128});
