@@ -113,7 +113,7 @@ class OffloadStore final : public ExpertStore {
                           : open_blocking_channel(backend_, handlers_.front());
     if (channel_->can_be_captured()) slot_table_.emplace(device_, cache_);
     prefetcher_ =
-        std::make_unique<ExpertPrefetcher>(cache_, device_, rates.fetch, [this] { cpu_->help(kPrefetcherHelper); });
+        std::make_unique<ExpertPrefetcher>(cache_, device_, rates.fetch, [this] { return help(kPrefetcherHelper); });
     if (cpu_can_prefill && rates.prefill > 0)
       cpu_prefill_.emplace(backend_, *cpu_, cache_, *prefetcher_, rates, most_shared_rows(), options_.adapted);
     prefetcher_->settle();
@@ -160,7 +160,7 @@ class OffloadStore final : public ExpertStore {
   }
   void use_lane(int lane) override { lane_ = lane; }
   void help_step() override {
-    for (; channel_->is_serving(); std::this_thread::yield()) cpu_->help(kEngineHelper);
+    while (help(kEngineHelper)) std::this_thread::yield();
   }
   void end_step() override {
     channel_->end_step();
@@ -219,6 +219,11 @@ class OffloadStore final : public ExpertStore {
   }
 
  private:
+  bool help(Helper helper) {
+    cpu_->help(helper);
+    return channel_->is_serving();
+  }
+
   int most_shared_rows() const { return std::min(chunk_rows_, ExpertPrefetcher::most_short_rows(layout_)); }
 
   bool may_poll() const {

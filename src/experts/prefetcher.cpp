@@ -20,6 +20,13 @@ constexpr uint64_t kLargestPieceBytes = 7 * kMiB;
 constexpr uint64_t kPieceAlignment = 4096;
 // The part of the link's rate that each direction gets when both are in use.
 constexpr double kDuplexRate = 0.85;
+// Attention may be reading keys and values over the link too. So pieces shrink while many arrive after their router.
+constexpr double kLateSeconds = 15e-6;
+constexpr double kShrinkIfLate = 0.95;
+constexpr double kGrowIfOnTime = 1.02;
+constexpr double kLeastLinkShare = 0.3;
+// Between looks for other work.
+constexpr double kHelpSeconds = 100e-6;
 // A promotion pauses while misses are served, which gains a tenth on a 40 GB/s link. But with many streams there is
 // always a miss, and promotions must still be made.
 constexpr double kLongestPauseSeconds = 1e-3;
@@ -38,8 +45,7 @@ constexpr size_t kReadingThreads = 2;
 
 }  // namespace
 
-ExpertPrefetcher::ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate,
-                                   std::function<void()> help)
+ExpertPrefetcher::ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, Help help)
     : cache_(cache),
       link_rate_(link_rate),
       help_(std::move(help)),
@@ -191,8 +197,11 @@ void ExpertPrefetcher::run() {
         land_oldest(lock);
       } else if (loan_) {
         make_loan(*loan_);
-      } else if (prefill_rows_ > 0 || settled_ || !ahead_.empty()) {
+      } else if (prefill_rows_ > 0 || !ahead_.empty()) {
         cache_.changed.wait(lock);
+      } else if (settled_) {
+        if (help_step(lock)) continue;
+        cache_.changed.wait(lock, [&] { return !settled_ || stopping_ || loan_ || prefill_rows_ > 0; });
       } else {
         rebalance(lock);
       }
@@ -345,10 +354,13 @@ void ExpertPrefetcher::rebalance(Lock& lock) {
     const auto wanted = wants();
     lock.unlock();
     do {
-      const double seconds = send_pieces(up, down);
+      // A piece that should end with a router is waited for alone, which shows whether it was late.
+      const bool timing = piece_due_.has_value();
+      const double seconds = timing ? 0 : send_pieces(up, down);
       uploaded = up.await_piece();
       written_back = down.await_piece();
       link_free_at_ = cache_.clock.seconds() + seconds;
+      if (timing) note_arrival(link_free_at_);
     } while (!uploaded && !written_back && wants() == wanted);
     lock.lock();
   }
@@ -361,14 +373,15 @@ double ExpertPrefetcher::send_pieces(PieceCopier& up, PieceCopier& down) {
     down.send_piece(kPieceBytes);
     return 0;
   }
-  const double rate = link_rate_ * (up.wants_copy() || down.wants_copy() ? 1 : kDuplexRate);
-  const uint64_t most = up.is_urgent() ? kPieceBytes : await_link(rate);
-  const uint64_t sent = std::max(up.send_piece(most), down.send_piece(most));
+  const double rate = link_rate_ * link_share_ * (up.wants_copy() || down.wants_copy() ? 1 : kDuplexRate);
+  const Room room = up.is_urgent() ? Room{kPieceBytes} : await_link(rate);
+  const uint64_t sent = std::max(up.send_piece(room.bytes), down.send_piece(room.bytes));
+  if (sent == room.bytes) piece_due_ = room.router_due;
   return rate > 0 ? static_cast<double>(sent) / rate : 0;
 }
 
 // Waits until a piece would delay no miss, and returns how large it may be.
-uint64_t ExpertPrefetcher::await_link(double rate) {
+ExpertPrefetcher::Room ExpertPrefetcher::await_link(double rate) {
   for (const Stopwatch watch; watch.seconds() < kLongestPauseSeconds; std::this_thread::yield()) {
     help_();
     if (cache_.serving_misses > 0) continue;
@@ -377,9 +390,23 @@ uint64_t ExpertPrefetcher::await_link(double rate) {
     if (!due || rate == 0) break;
     const auto bytes = static_cast<uint64_t>(std::max(*due - std::max(now, link_free_at_), 0.0) * rate);
     if (bytes > kLargestPieceBytes) break;
-    if (bytes >= kLeastPieceBytes) return round_up(bytes, kPieceAlignment);
+    if (bytes >= kLeastPieceBytes) return {round_up(bytes, kPieceAlignment), due};
   }
-  return kPieceBytes;
+  return {kPieceBytes};
+}
+
+void ExpertPrefetcher::note_arrival(double now) {
+  const bool late = now > std::exchange(piece_due_, std::nullopt).value_or(now) + kLateSeconds;
+  link_share_ = std::clamp(link_share_ * (late ? kShrinkIfLate : kGrowIfOnTime), kLeastLinkShare, 1.0);
+}
+
+// Returns whether the step may have more misses.
+bool ExpertPrefetcher::help_step(Lock& lock) {
+  lock.unlock();
+  bool wanted = true;
+  for (const Stopwatch watch; wanted && watch.seconds() < kHelpSeconds; std::this_thread::yield()) wanted = help_();
+  lock.lock();
+  return wanted;
 }
 
 void ExpertPrefetcher::begin_copy(PieceCopier& copier, const std::optional<Move>& move) {

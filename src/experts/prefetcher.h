@@ -25,8 +25,11 @@ namespace sluice::experts {
 // on a device that has fewer slots than a layer has experts.
 class ExpertPrefetcher {
  public:
-  // `link_rate` is in bytes a second, or 0 if it is not known. The thread calls `help` while it makes way for misses.
-  ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, std::function<void()> help);
+  // Lends the calling thread to a step's misses for a moment. Returns false if no step may have any.
+  using Help = std::function<bool()>;
+
+  // `link_rate` is in bytes a second, or 0 if it is not known.
+  ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, Help help);
   ~ExpertPrefetcher();
   ExpertPrefetcher(const ExpertPrefetcher&) = delete;
   ExpertPrefetcher& operator=(const ExpertPrefetcher&) = delete;
@@ -79,7 +82,13 @@ class ExpertPrefetcher {
   void land_oldest(Lock& lock);
   void rebalance(Lock& lock);
   double send_pieces(PieceCopier& up, PieceCopier& down);
-  uint64_t await_link(double rate);
+  struct Room {
+    uint64_t bytes = 0;
+    std::optional<double> router_due;  // if so many should arrive just before it
+  };
+  Room await_link(double rate);
+  void note_arrival(double now);
+  bool help_step(Lock& lock);
   void begin_copy(PieceCopier& copier, const std::optional<Move>& move);
   void finish_copy(const PieceCopier::Copy& copy);
   void make_loan(memory::LentSlots lent);
@@ -90,8 +99,10 @@ class ExpertPrefetcher {
 
   ExpertCache& cache_;
   double link_rate_;
-  std::function<void()> help_;
-  double link_free_at_ = 0;  // when the pieces that were sent should have arrived
+  Help help_;
+  double link_free_at_ = 0;          // when the pieces that were sent should have arrived
+  double link_share_ = 1;            // of its rate, that pieces have lately had
+  std::optional<double> piece_due_;  // while the newest piece is one that should end with a router
   CopyQueues up_;
   CopyQueues down_;
   std::deque<Flight> flights_;
