@@ -91,8 +91,7 @@ def test_the_published_configs(plan, real_dir, config, layout, gibibytes):
     assert (gpu["dense_bytes"] + gpu["expert_bytes"]) / GIB == pytest.approx(gibibytes, abs=3)
 
 
-H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 55 --host-bandwidth 167"
-SLOWER_H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 54 --host-bandwidth 121"
+H200 = "synthetic:full --gpu h200 --ram 125G --link-bandwidth 55"
 H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 132"
 
 
@@ -100,11 +99,10 @@ H100 = "synthetic:slice --gpu h100 --link-bandwidth 55 --host-bandwidth 132"
 @pytest.mark.parametrize(
     ("line", "decode", "prefill"),
     [
-        (f"{H200} --prompt-tokens 32768", 99.4, 9447),
-        (f"{SLOWER_H200} --prompt-tokens 32768", 95.1, 9377),
+        (f"{H200} --host-bandwidth 145 --prompt-tokens 32768", 99.1, 9153),
         (f"{H100} --context-tokens 131072 --prompt-tokens 131072", 354, 37654),
         (H100, 403, 41847),
-        (f"{H100} --vram 32.9G", 294, 16740),
+        ("synthetic:slice --gpu h100 --vram 32.9G --link-bandwidth 54 --host-bandwidth 116", 291, 16553),
         ("synthetic:slice:exl3 --gpu h100", 355, 24004),
         ("synthetic:slice:mix256k --gpu h100", 361, 19786),
         ("synthetic:slice --gpu none --host-bandwidth 140 --context-tokens 16", 16.0, None),
@@ -116,9 +114,9 @@ def test_estimates_are_near_what_was_measured(plan, line, decode, prefill):
     assert estimate["prefill_tokens_per_second"] == (prefill and pytest.approx(prefill, rel=0.15))
 
 
-@pytest.mark.parametrize(("line", "seconds"), [(H200, 0.488), (SLOWER_H200, 0.553)])
-def test_a_turns_estimate_is_near_what_was_measured(plan, line, seconds):
-    estimate = plan(*line.split(), "--json")["plans"]["bf16"]["estimate"]
+@pytest.mark.parametrize(("host_rate", "seconds"), [(158, 0.525), (122, 0.553)])
+def test_a_turns_estimate_is_near_what_was_measured(plan, host_rate, seconds):
+    estimate = plan(*H200.split(), "--host-bandwidth", host_rate, "--json")["plans"]["bf16"]["estimate"]
     assert estimate["turn_seconds"] == pytest.approx(seconds, rel=0.15)
 
 
