@@ -32,6 +32,12 @@ ExpertCache::ExpertCache(ExpertLayout experts, const memory::ExpertTiers& tiers,
   host_.spread_over_nodes();
 }
 
+std::pair<const std::byte*, std::byte*> ExpertCache::ends_of(const Move& move) const {
+  const ExpertPlace& place = directory[move.expert];
+  return {move.kind == Move::Kind::kUpload ? host_slot(place.host) : device_slot(place.device),
+          move.to_device() ? device_slot(move.slot) : host_slot(move.slot)};
+}
+
 std::vector<ExpertRead> ExpertCache::first_reads() const {
   std::vector<ExpertRead> reads;
   for (ExpertId id = 0; id < layout.id_count(); ++id) {

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "base/progress.h"
 #include "device/arena.h"
@@ -33,6 +34,8 @@ class ExpertCache {
   // How many experts may be read for a prefill at once, without holding host slots that a step could need.
   int most_prefill_reads() const { return most_prefill_reads_; }
   uint64_t bytes_of(ExpertId expert) const { return layout.layers[layout.layer_of(expert)].bytes(); }
+  // The move's source, which needs the lock, and its destination.
+  std::pair<const std::byte*, std::byte*> ends_of(const Move& move) const;
   std::vector<ExpertRead> first_reads() const;
   ExpertMap map() const;  // takes the lock
 

@@ -11,7 +11,7 @@ namespace {
 
 // The link's rate beside the CPU drifts with the machine's other work, and in a miss it can be a third below what
 // start-up measured. So it is moved a step after each miss, until the link is late for half of them.
-// Overrating the link by a quarter costs four streams a tenth of their speed, and underrating it costs next to nothing.
+// In a simulation of four streams, overrating the link by a quarter cost a tenth, and underrating it next to nothing.
 constexpr double kLinkStep = 1 + 1.0 / 128;
 constexpr double kLeastLinkFactor = 0.5;
 constexpr double kMostLinkFactor = 1.25;

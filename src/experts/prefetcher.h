@@ -5,13 +5,13 @@
 
 #include "base/task_queue.h"
 #include "experts/expert_cache.h"
-#include "experts/piece_copier.h"
+#include "experts/promoter.h"
 
 namespace sluice::experts {
 
 // The thread that copies experts between the tiers. During a prefill batch it brings in what the batch needs, and then
-// what its next layer probably will, and makes room for the hottest of those to stay. Otherwise it promotes hot
-// experts, in small pieces between the steps' own misses, and sleeps once there is nothing worth moving. The engine's
+// what its next layer probably will, and makes room for the hottest of those to stay. Otherwise it runs the
+// Promoter, and sleeps once there is nothing worth moving. The engine's
 // thread makes every call.
 //
 // Decode copies nothing ahead for its next layer, since an expert takes longer to copy than a layer to run. Even with
@@ -25,11 +25,8 @@ namespace sluice::experts {
 // on a device that has fewer slots than a layer has experts.
 class ExpertPrefetcher {
  public:
-  // Lends the calling thread to a step's misses for a moment. Returns false if no step may have any.
-  using Help = std::function<bool()>;
-
-  // `link_rate` is in bytes a second, or 0 if it is not known.
-  ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, Help help);
+  // `link_rate` and `help` are for the Promoter.
+  ExpertPrefetcher(ExpertCache& cache, device::Device& device, double link_rate, Promoter::Help help);
   ~ExpertPrefetcher();
   ExpertPrefetcher(const ExpertPrefetcher&) = delete;
   ExpertPrefetcher& operator=(const ExpertPrefetcher&) = delete;
@@ -80,31 +77,14 @@ class ExpertPrefetcher {
   device::Queue* free_queue(const CopyQueues& queues) const;
   void start_flight(Lock& lock, const Move& move, device::Queue& queue);
   void land_oldest(Lock& lock);
-  void rebalance(Lock& lock);
-  double send_pieces(PieceCopier& up, PieceCopier& down);
-  struct Room {
-    uint64_t bytes = 0;
-    std::optional<double> router_due;  // if so many should arrive just before it
-  };
-  Room await_link(double rate);
-  void note_arrival(double now);
-  bool help_step(Lock& lock);
-  void begin_copy(PieceCopier& copier, const std::optional<Move>& move);
-  void finish_copy(const PieceCopier::Copy& copy);
   void make_loan(memory::LentSlots lent);
   void guess(int layer);
   void release(const Lock& lock, ptrdiff_t count);
-  // The move's source, which needs the lock, and its destination.
-  std::pair<const std::byte*, std::byte*> ends_of(const Move& move) const;
 
   ExpertCache& cache_;
-  double link_rate_;
-  Help help_;
-  double link_free_at_ = 0;          // when the pieces that were sent should have arrived
-  double link_share_ = 1;            // of its rate, that pieces have lately had
-  std::optional<double> piece_due_;  // while the newest piece is one that should end with a router
   CopyQueues up_;
   CopyQueues down_;
+  Promoter promoter_;
   std::deque<Flight> flights_;
 
   // The expert cache's mutex guards these.
