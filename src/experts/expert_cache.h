@@ -57,8 +57,7 @@ class ExpertCache {
   }
 
   const ExpertLayout layout;
-  mutable std::mutex
-      mutex;  // guards the directory, the staging slots, the counters, the backlog, its factor and the fault
+  mutable std::mutex mutex;  // guards the fault, and what follows up to `clock`
   std::condition_variable changed;
   Directory directory;
   StagingSlots staging;  // only a store that shares misses with a device has any

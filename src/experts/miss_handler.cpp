@@ -48,7 +48,7 @@ void MissHandler::count_hits(const Lock& /*lock*/) {
 
 void MissHandler::plan(int layer, int rows) {
   const TraceRange range("plan misses");
-  std::memset(buffers_.plan.words, 0, buffers_.plan.bytes());
+  std::memset(static_cast<void*>(buffers_.plan.words), 0, buffers_.plan.bytes());
   try {
     histogram_.count({buffers_.picks, static_cast<size_t>(rows) * cache_.layout.picks_per_row});
     place_experts(layer);

@@ -38,7 +38,7 @@ void post_picks(const MissReportArgs& args) {
       std::ranges::any_of(picks, [&](int32_t expert) { return expert < args.own_experts && !work.slots[expert]; });
   args.device.state->asked = missed ? 1 : 0;
   if (!missed) {
-    std::memset(args.device.plan.words, 0, args.device.plan.bytes());
+    std::memset(static_cast<void*>(args.device.plan.words), 0, args.device.plan.bytes());
     std::copy_n(work.slots, work.experts, args.device.plan.whole());
     int32_t* hits = args.host.hits.row(args.layer);
     *hits = static_cast<int32_t>(picks.size());
@@ -60,8 +60,9 @@ void post_picks(const MissReportArgs& args) {
 void receive_plan(const MissReportArgs& args) {
   const ExpertPlan plan = args.device.plan;
   if (args.device.state->asked == 0) return;
-  std::memset(plan.words, 0, plan.bytes());
-  if (await_host(args, args.host.signals->planned)) std::memcpy(plan.words, args.host.plan.words, plan.bytes());
+  std::memset(static_cast<void*>(plan.words), 0, plan.bytes());
+  if (await_host(args, args.host.signals->planned))
+    std::memcpy(static_cast<void*>(plan.words), static_cast<const void*>(args.host.plan.words), plan.bytes());
   fetch(args, *plan.promoted());
 }
 
