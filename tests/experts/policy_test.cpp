@@ -361,6 +361,21 @@ TEST(StagingSlots, KeepTheMatricesThatWereUsedLastAndThoseThatAreHeld) {
   EXPECT_EQ(slots.hold(0).value().lacking, 0) << "a miss has fetched the rest meanwhile";
 }
 
+TEST(MissSplit, StripsLetTheCpuAndTheLinkEndTogether) {
+  // Of gate and up that the link takes, or below 0, of down that the CPU takes.
+  const auto part = [](double cpu, double link) {
+    const MissRates rates{.cpu = cpu, .cpu_more_rows = 300e9, .link = link, .fetch = link};
+    Miss miss{0, 1};
+    MissBacklog backlog = split_misses({&miss, 1}, kExpert, rates);
+    EXPECT_EQ(miss.way, MissWay::kShared);
+    const ops::DividedExpert divided = divide_miss(miss, kExpert, rates, backlog);
+    return 1.0 * divided.columns / kExpert.inner_width() - 1.0 * divided.end_skipped / kExpert.hidden_width();
+  };
+  EXPECT_NEAR(part(96e9, 48e9), 0, 0.01);
+  EXPECT_NEAR(part(72e9, 48e9), 0.1, 0.01);  // the link has 40% of the bytes, and the down matrix is a third
+  EXPECT_LT(part(110e9, 48e9), 0);
+}
+
 TEST(MissSplit, DividingEndsBothSidesTogether) {
   for (const double link : {30e9, 70e9}) {
     const MissRates rates{.cpu = 100e9, .cpu_more_rows = 300e9, .link = link, .fetch = link};
